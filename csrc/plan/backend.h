@@ -1,0 +1,78 @@
+// All that the torch binding sees of a kernel library.
+//
+// The two are separate shared objects, so a torch upgrade rebuilds only the binding, a new GPU
+// only the kernels, and the tests can put an emulator behind the real binding.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "plan/problem.h"
+
+namespace tilegemm::detail {
+
+struct Stream {
+  int device = 0;  // The caller has made it current.
+  void* handle = nullptr;
+};
+
+// Lends device memory, aligned to 64 bytes or more, until the call's kernels have run.
+class ScratchSource {
+ public:
+  virtual void* allocate(int64_t bytes) = 0;
+
+ protected:
+  ~ScratchSource() = default;
+};
+
+struct Explanation {
+  std::string plan;  // Such as "wgmma_128x256/swap/split=2". As Problem::forced, it runs this plan.
+  std::string tile;
+  std::string key;  // Equal for problems that share a tuning result.
+  int64_t split_k = 1;
+  int64_t slices = 1;
+  int64_t scratch_bytes = 0;
+  bool swapped = false;
+  bool copies_a = false;
+  bool copies_b = false;
+  bool tuned = false;
+  double predicted_microseconds = 0;
+};
+
+struct TileSummary {
+  std::string name;
+  std::string family;
+  std::vector<DType> types;  // Of the calls that it can run.
+  int block_m = 0;
+  int block_n = 0;
+  int block_k = 0;
+};
+
+// Thread-safe. A call that can't run throws std::invalid_argument before any launch, and a failure
+// of the GPU runtime throws std::runtime_error.
+class Backend {
+ public:
+  virtual bool covers(int device) const = 0;
+  virtual std::vector<TileSummary> tiles(int device) const = 0;
+
+  virtual void run(const Problem&, const Stream&, ScratchSource&) const = 0;
+  virtual Explanation explain(const Problem&, int device) const = 0;
+
+  // The plans worth timing, the predicted best first.
+  virtual std::vector<Explanation> candidates(const Problem&, int device) const = 0;
+  // Overrides the cost model for `key`. An empty plan forgets the key, an empty key all of them.
+  virtual void set_tuned(int device, const std::string& key, const std::string& plan,
+                         bool beats_vendor) const = 0;
+  // Whether routing this product away from the vendor's library is expected to pay.
+  virtual bool beats_vendor(const Problem&, int device) const = 0;
+
+ protected:
+  ~Backend() = default;
+};
+
+}  // namespace tilegemm::detail
+
+// The one symbol that a kernel library exports.
+extern "C" __attribute__((visibility("default"))) const tilegemm::detail::Backend*
+tilegemm_backend();

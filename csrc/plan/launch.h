@@ -1,0 +1,91 @@
+// What the planner knows of the kernels, and the arguments that it launches them with.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+
+#include "plan/backend.h"
+#include "plan/problem.h"
+
+namespace tilegemm::detail {
+
+constexpr int64_t ceil_div(int64_t value, int64_t step) { return (value + step - 1) / step; }
+constexpr int64_t round_up(int64_t value, int64_t step) { return ceil_div(value, step) * step; }
+
+// Which axis of an operand is contiguous: K, or the operand's other one (M for a, N for b).
+enum class Major : uint8_t { kK, kMN };
+
+// One GEMM kernel's work. a and b are of a type that the tile lists, with no bit or transform left.
+//
+// The fma and small families take any strides and alignment. For the others, the major axis has
+// stride 1, and the base and every other stride are multiples of 16 bytes. Extents are arbitrary,
+// so a row may end inside a 16-byte chunk: what follows it is neither ours nor surely mapped.
+struct Launch {
+  int64_t m = 0;  // m, n and the batch are not empty; k may be 0.
+  int64_t n = 0;
+  int64_t k = 0;
+  Batch batch;
+  Matrix a;
+  Matrix b;
+  Major a_major = Major::kK;
+  Major b_major = Major::kK;
+  Groups groups;  // Along the depth, both operands are Major::kMN.
+  Epilogue epilogue;
+
+  // Split s sums K from s * split_depth on, into d moved by s * split_stride elements.
+  int64_t splits = 1;
+  int64_t split_depth = 0;  // A multiple of the tile's block_k.
+  int64_t split_stride = 0;
+
+  // Math::kSplit: a and b are three bfloat16 planes each, this many elements apart.
+  int64_t a_plane_stride = 0;
+  int64_t b_plane_stride = 0;
+
+  int64_t blocks = 1;  // The grid. Blocks take work items until none is left.
+  int band = 1;        // Rows of tiles that are walked together, to share b in the L2 cache.
+  int cluster_m = 1;
+  int cluster_n = 1;
+};
+
+enum class Family : uint8_t { kFma, kSmall, kMma, kWgmma, kMfma, kWmma };
+
+// How a tile multiplies float32. Every other type is kNative.
+enum class Math : uint8_t { kNative, kTf32, kSplit };
+
+constexpr uint32_t type_bit(DType type) { return 1u << static_cast<int>(type); }
+
+// A row of the table that is generated from the spec.
+struct Tile {
+  const char* name;
+  Family family;
+  const char* architectures;  // Those it was built for, separated by spaces: "sm_80 sm_90".
+  uint32_t types;             // A type_bit for each type of call that it runs.
+  Math math;
+  int block_m;
+  int block_n;
+  int block_k;
+  int stages;
+  int threads;
+  int shared_bytes;
+  bool k_major_only;
+  bool pingpong;
+  void (*launch)(const Launch&, const Stream&);
+};
+
+// Defined by the generated table.
+std::span<const Tile> built_tiles();
+
+struct Device {
+  std::string architecture;  // "sm_90", "gfx942"
+  int multiprocessors = 0;
+  int shared_bytes = 0;  // The most that one block can have.
+  int64_t l2_bytes = 0;
+  double gigahertz = 0;
+  double gigabytes_per_second = 0;
+};
+
+// Defined by each vendor's runtime.
+Device query_device(int device);
+
+}  // namespace tilegemm::detail
