@@ -1,0 +1,91 @@
+# Every kernel that torch_tilegemm builds. docs/specs.md explains each key, and
+# `python -m torch_tilegemm spec` checks this file and lists its tiles.
+version: 1
+
+architectures:
+  sm_80: {shared_bytes: 166912, wave_size: 32, instructions: [mma]}
+  sm_86: {shared_bytes: 101376, wave_size: 32, instructions: [mma]}
+  sm_87: {shared_bytes: 166912, wave_size: 32, instructions: [mma]}
+  sm_89: {shared_bytes: 101376, wave_size: 32, instructions: [mma]}
+  sm_90: {shared_bytes: 232448, wave_size: 32, instructions: [mma, mma_sm90, wgmma], target: 90a}
+  sm_100: {shared_bytes: 232448, wave_size: 32, instructions: [mma, mma_sm90]}
+  sm_103: {shared_bytes: 232448, wave_size: 32, instructions: [mma, mma_sm90]}
+  sm_110: {shared_bytes: 232448, wave_size: 32, instructions: [mma, mma_sm90]}
+  sm_120: {shared_bytes: 101376, wave_size: 32, instructions: [mma, mma_sm90]}
+  sm_121: {shared_bytes: 101376, wave_size: 32, instructions: [mma, mma_sm90]}
+  gfx90a: {shared_bytes: 65536, wave_size: 64, instructions: [mfma], flushes_subnormals: true}
+  gfx942: {shared_bytes: 65536, wave_size: 64, instructions: [mfma]}
+  gfx950: {shared_bytes: 163840, wave_size: 64, instructions: [mfma, mfma_gfx950], banks: 64}
+  gfx1100: {shared_bytes: 65536, wave_size: 32, instructions: [wmma_gfx11]}
+  gfx1201: {shared_bytes: 65536, wave_size: 32, instructions: [wmma_gfx12]}
+
+# Each axis is a list of factors, outermost first. Extents that are left out are fitted to the tile.
+distributions:
+  # Copies. Neighbouring threads lie side by side in a row; the block, a wave or a thread then has
+  # consecutive rows.
+  block_raked: {rows: [register, thread], columns: [register, thread, vector]}
+  warp_raked: {rows: [wave, register, lane], columns: [register, lane, vector]}
+  thread_raked: {rows: [thread, register], columns: [register, thread, vector]}
+
+tiles:
+  # Plain FMA: every type, any strides, both vendors.
+  - name: fma_f32_64x128
+    family: fma
+    architectures: [sm_*, gfx*]
+    types: [float32, float16, bfloat16, float8_e4m3fn, float8_e5m2]
+    block: [64, 128, 32]
+    threads: [16, 32]
+    stages: 2
+    copy: block_raked
+
+  - name: fma_f64_64x64
+    family: fma
+    architectures: [sm_*, gfx*]
+    types: [float64]
+    block: [64, 64, 16]
+    threads: [16, 16]
+    stages: 2
+    copy: block_raked
+
+  - name: fma_c64_64x64
+    family: fma
+    architectures: [sm_*, gfx*]
+    types: [complex64]
+    block: [64, 64, 16]
+    threads: [16, 16]
+    stages: 2
+    copy: block_raked
+
+  - name: fma_c128_64x32
+    family: fma
+    architectures: [sm_*, gfx*]
+    types: [complex128]
+    block: [64, 32, 8]
+    threads: [16, 16]
+    stages: 2
+    copy: block_raked
+
+  - name: fma_i8_64x64
+    family: fma
+    architectures: [sm_*, gfx*]
+    types: [int8]
+    block: [64, 64, 32]
+    threads: [16, 16]
+    stages: 2
+    copy: block_raked
+
+  # mma.sync: sm_80 and later.
+  - name: mma_128x128
+    family: mma
+    architectures: [sm_*]
+    types: [float16, bfloat16]
+    block: [128, 128, 32]
+    wave: [64, 64]
+    atom: m16n8k16
+    stages: 4
+    copy: block_raked
+    swizzle: xor
+
+  # TMA and wgmma: Hopper.
+
+  # MFMA and WMMA: AMD.
