@@ -1,0 +1,54 @@
+"""What an install or the `build` command builds, given the environment and the options."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from .._paths import write_atomically
+from . import targets
+from .driver import build
+from .recipes import DEFAULT_SPEC, Binding, Kernels
+from .store import Library
+
+SPEC_COPY = "spec.yaml"  # A user's spec, kept beside the kernels so that a rebuild uses it too.
+
+
+def spec_from_environment() -> Path | None:
+    chosen = os.environ.get("TILEGEMM_SPEC")
+    return Path(chosen).expanduser().absolute() if chosen else None
+
+
+def split_names(text: str) -> tuple[str, ...]:
+    return tuple(re.findall(r"[^\s,;]+", text))
+
+
+def selection_from_environment() -> tuple[str, ...]:
+    return split_names(os.environ.get("TILEGEMM_TILES", ""))
+
+
+def kernels(
+    architectures: Sequence[str] = (),
+    spec: Path | None = None,
+    selection: tuple[str, ...] = (),
+    sample: bool = False,
+    flags: tuple[str, ...] = (),
+) -> Kernels | None:
+    """The environment fills in what is not given. None if there is no GPU to build for."""
+    architectures = architectures or targets.from_environment()
+    if not architectures:
+        return None
+    spec = spec or spec_from_environment() or DEFAULT_SPEC
+    selection = selection or selection_from_environment()
+    return Kernels(tuple(architectures), spec, selection, sample, flags).supported()
+
+
+def install(recipe: Binding | Kernels, folder: Path) -> Library:
+    """Builds a library, or takes it from the cache, and puts it into `folder`."""
+    library = build(recipe).copy_to(folder)
+    if isinstance(recipe, Kernels):
+        if recipe.spec == DEFAULT_SPEC:
+            (folder / SPEC_COPY).unlink(missing_ok=True)
+        else:
+            write_atomically(folder / SPEC_COPY, recipe.spec.read_bytes())
+    return library
