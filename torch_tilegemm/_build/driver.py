@@ -124,7 +124,7 @@ def _run_worker(job: Job, work: Path, jobs: int, recipe: Binding | Kernels) -> P
         for line in worker.stdout:
             if step := re.match(r"(\[\d+/\d+\]) .* -o \S*/(\S+)\.o\b", line):
                 say(f"  {step[1]} {step[2]}")
-            else:
+            elif not re.match(r"FAILED: |ninja: no work|.* -c -c .* -o ", line):
                 transcript.append(re.sub(rf"({re.escape(str(work))}|\.\.)/csrc", str(CSRC), line))
         status = worker.wait()
     if status != 0:

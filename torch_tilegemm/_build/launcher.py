@@ -15,7 +15,7 @@ from pathlib import Path
 def main(arguments: list[str]) -> int:
     work = Path(__file__).parent
     job = json.loads((work / "job.json").read_text())
-    source = Path(arguments[arguments.index("-c") + 1]).name
+    source = Path(arguments[arguments.index("-o") - 1]).name
     dropped = job["dropped_flags"].get(source, [])
     command = [job["device_compiler"], *(word for word in arguments if word not in dropped)]
     if job["vendor"] == "cuda" and shutil.which("ccache"):

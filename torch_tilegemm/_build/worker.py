@@ -5,6 +5,7 @@ torch's libraries into the kernels, and would run hipify over sources that are H
 """
 
 import json
+import logging
 import os
 import signal
 import sys
@@ -21,7 +22,11 @@ def stop_with_driver() -> None:
 
 def build(job: dict[str, Any]) -> None:
     import setuptools
+
+    logging.disable()  # Its import warns wherever there is no GPU, which a build doesn't need.
     from torch.utils import cpp_extension
+
+    logging.disable(logging.NOTSET)
 
     extension = cpp_extension.CppExtension(
         "library",
