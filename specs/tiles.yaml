@@ -38,6 +38,27 @@ tiles:
     stages: 2
     copy: block_raked
 
+  - name: fma_f32_128x256
+    family: fma
+    architectures: [sm_*]
+    types: [float32]
+    block: [128, 256, 16]
+    threads: [16, 16]
+    stages: 3
+    copy: block_raked
+    shared_a: m
+
+  - name: fma_f32_128x128
+    family: fma
+    architectures: [sm_*, gfx*]
+    types: [float32]
+    block: [128, 128, 16]
+    threads: [16, 16]
+    stages: 3
+    copy: block_raked
+    shared_a: m
+    blocks_per_sm: 2
+
   - name: fma_f64_64x64
     family: fma
     architectures: [sm_*, gfx*]
@@ -75,6 +96,18 @@ tiles:
     copy: block_raked
 
   # mma.sync: sm_80 and later.
+  - name: mma_64x64
+    family: mma
+    architectures: [sm_*]
+    types: [float16, bfloat16]
+    block: [64, 64, 64]
+    wave: [32, 32]
+    atom: m16n8k16
+    stages: 3
+    copy: block_raked
+    swizzle: xor
+    blocks_per_sm: 2
+
   - name: mma_128x128
     family: mma
     architectures: [sm_*]
@@ -82,6 +115,101 @@ tiles:
     block: [128, 128, 32]
     wave: [64, 64]
     atom: m16n8k16
+    stages: 4
+    copy: block_raked
+    swizzle: xor
+    blocks_per_sm: 2
+
+  - name: mma_128x256
+    family: mma
+    architectures: [sm_80, sm_87, sm_90, sm_100, sm_103, sm_110]
+    types: [float16, bfloat16]
+    block: [128, 256, 64]
+    wave: [64, 64]
+    atom: m16n8k16
+    stages: 3
+    copy: block_raked
+    swizzle: xor
+
+  - name: mma_16x64
+    family: mma
+    architectures: [sm_*]
+    types: [float16, bfloat16]
+    block: [16, 64, 128]
+    wave: [16, 16]
+    atom: m16n8k16
+    stages: 4
+    copy: block_raked
+    swizzle: xor
+    blocks_per_sm: 2
+
+  - name: mma_i8_128x128
+    family: mma
+    architectures: [sm_*]
+    types: [int8]
+    block: [128, 128, 64]
+    wave: [64, 64]
+    atom: m16n8k32
+    stages: 4
+    copy: block_raked
+    swizzle: xor
+    blocks_per_sm: 2
+
+  - name: mma_tf32_128x128
+    family: mma
+    architectures: [sm_*]
+    types: [float32]
+    block: [128, 128, 16]
+    wave: [64, 64]
+    atom: m16n8k8
+    stages: 4
+    copy: block_raked
+    swizzle: xor
+    math: tf32
+    blocks_per_sm: 2
+
+  - name: mma_split_128x64
+    family: mma
+    architectures: [sm_*]
+    types: [float32]
+    block: [128, 64, 32]
+    wave: [32, 32]
+    atom: m16n8k16
+    stages: 2
+    copy: block_raked
+    swizzle: xor
+    math: split
+
+  - name: mma_f64_64x64
+    family: mma
+    architectures: [sm_*]
+    types: [float64]
+    block: [64, 64, 16]
+    wave: [32, 32]
+    atom: m8n8k4
+    stages: 4
+    copy: block_raked
+    swizzle: xor
+    blocks_per_sm: 2
+
+  - name: mma_f64_128x64
+    family: mma
+    architectures: [sm_90, sm_100, sm_103, sm_110, sm_120, sm_121]
+    types: [float64]
+    block: [128, 64, 16]
+    wave: [32, 32]
+    atom: m16n8k8
+    stages: 4
+    copy: block_raked
+    swizzle: xor
+
+  - name: mma_f64_128x128
+    family: mma
+    architectures: [sm_90, sm_100]
+    types: [float64]
+    block: [128, 128, 16]
+    wave: [64, 32]
+    atom: m16n8k8
     stages: 4
     copy: block_raked
     swizzle: xor

@@ -120,7 +120,7 @@ struct SmallFormat {
     }
     const uint32_t to_even = (1u << (kDroppedBits - 1)) - 1 + (wide >> kDroppedBits & 1);
     const uint32_t magnitude = (wide - (kRebias << 23) + to_even) >> kDroppedBits;
-    return sign | (magnitude < kOverflow ? magnitude : kOverflow);
+    return sign | (magnitude < kOverflow ? magnitude : kHasInfinity ? kOverflow : kNan - 1);
   }
 };
 
@@ -179,7 +179,7 @@ TILEGEMM_HOST_DEVICE float round_to_odd(double value) {
 
 }  // namespace detail
 
-// Rounds once, to nearest even. Float8E4M3 has no infinity, and overflows to NaN.
+// Rounds once, to nearest even. Float8E4M3 has no infinity, and saturates.
 template <class To, class From>
 TILEGEMM_HOST_DEVICE To convert(From from) {
   if constexpr (std::is_same_v<To, From>) {

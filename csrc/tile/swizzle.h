@@ -1,7 +1,7 @@
 // Swizzles permute the bytes of a tile in shared memory, so that a column spreads over the banks.
 //
-// A swizzle has apply(byte offset); kChunkBytes, the aligned runs that it keeps together; and
-// kPeriodBytes, after which it repeats.
+// A swizzle has apply(byte offset). It moves whole chunks of kChunkBytes, within lines of
+// kLineBytes, and repeats after kPeriodBytes.
 #pragma once
 
 #include "tile/config.h"
@@ -10,19 +10,21 @@ namespace tilegemm {
 
 struct NoSwizzle {
   static constexpr int kChunkBytes = 16;
-  static constexpr int kPeriodBytes = 1;
+  static constexpr int kLineBytes = 16;
+  static constexpr int kPeriodBytes = 16;
 
   static TILEGEMM_HOST_DEVICE constexpr int apply(int byte_offset) { return byte_offset; }
 };
 
-// Cuts memory into lines of kLineBytes, and moves chunk c of line l to chunk c ^ (l % kLines).
-template <int kLineBytes, int kLines, int kChunk = 16>
+// Cuts memory into lines of kLine bytes, and moves chunk c of line l to chunk c ^ (l % kLines).
+template <int kLine, int kLines, int kChunk = 16>
 struct LineSwizzle {
-  static_assert((kLineBytes & (kLineBytes - 1)) == 0 && (kLines & (kLines - 1)) == 0 &&
+  static_assert((kLine & (kLine - 1)) == 0 && (kLines & (kLines - 1)) == 0 &&
                     (kChunk & (kChunk - 1)) == 0,
                 "a swizzle needs rows whose bytes are a power of two: pad the rows instead");
-  static_assert(kLines * kChunk <= kLineBytes, "a chunk must stay in its line: use fewer lines");
+  static_assert(kLines * kChunk <= kLine, "a chunk must stay in its line: use fewer lines");
   static constexpr int kChunkBytes = kChunk;
+  static constexpr int kLineBytes = kLine;
   static constexpr int kPeriodBytes = kLines * kLineBytes;
 
   static TILEGEMM_HOST_DEVICE constexpr int apply(int byte_offset) {

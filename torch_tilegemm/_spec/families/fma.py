@@ -12,6 +12,8 @@ from ..elements import ELEMENTS
 from ..shared import VECTOR_BYTES, Operand, SharedLayout, fit_copy, require_every_thread
 from ..tile import Tile, constants, read_choice, read_integer, read_pattern
 
+_LANES_ALONG_K = 8
+
 
 @dataclass(frozen=True, kw_only=True)
 class FmaTile(Tile):
@@ -44,6 +46,17 @@ class FmaTile(Tile):
             "its types are summed in different types; give each of those a tile of its own",
         )
         self.require_multiple("block", "threads", *zip(self.block, self.thread_grid, strict=False))
+        m, n, k = self.block
+        require(
+            min(self.thread_grid) >= 2
+            and all(v & (v - 1) == 0 for v in (*self.block, self.threads)),
+            "the block and the threads must be powers of two, from 2 on",
+        )
+        require(
+            k >= _LANES_ALONG_K and min(m, n) * _LANES_ALONG_K >= self.threads >= _LANES_ALONG_K,
+            f"threads copy {_LANES_ALONG_K} elements of k side by side, and the block is too small "
+            "to give each of them one",
+        )
         self.require_registers(self.block[0] * self.block[1] // self.threads, most=128)
         require(
             "thread" in self.copy.owners or len({a.wave_size for a in self.hardware}) == 1,

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from ..distribution import Pattern, require
 from ..document import Value
+from ..elements import ELEMENTS
 from ..shared import SWIZZLES, Operand, SharedLayout, fit_copy, require_every_thread
 from ..tile import Tile, constants, read_choice, read_integer, read_pattern
 
@@ -73,6 +74,10 @@ class MmaTile(Tile):
         self.require_multiple("block", "wave", *zip(self.block, self.wave, strict=False))
         share = (*self.wave, self.block[2])
         self.require_multiple("wave", "atom", *zip(share, atom.shape, strict=True))
+        require(
+            self.block[2] % (2 * atom.shape[2]) == 0,
+            "the block's k must be an even number of atoms",
+        )
         self.require_registers(self.wave[0] * self.wave[1] // _WAVE_SIZE, most=128)
         for operand in self.operands():
             require_every_thread(operand.copy, self.threads)
@@ -92,7 +97,8 @@ class MmaTile(Tile):
 
     @property
     def k_major_only(self) -> bool:
-        return self.stored_bytes in (1, 4)  # ldmatrix transposes only 16-bit elements.
+        # ldmatrix transposes only 16-bit elements, and split planes are packed in any case.
+        return self.element_bytes in (1, 4)
 
     @property
     def chunk_bytes(self) -> int:
@@ -117,7 +123,9 @@ class MmaTile(Tile):
 
     def members(self) -> list[str]:
         xor = f"XorSwizzle<kRowBytes, {_BANKS}, {self.chunk_bytes}>"
+        stored = "bfloat16" if self.math == "split" else self.types[0]
         return [
+            f"using Element = {ELEMENTS[stored].cpp};",
             *constants(kWavesM=self.waves[0], kWavesN=self.waves[1]),
             *constants(kKMajorOnly=self.k_major_only),
             f"template <class T> using Atom = {_ATOMS[self.atom].cpp}<T>;",

@@ -1,0 +1,98 @@
+// A work item's operands as tensors. Both are indexed (m or n, k), as gemm takes them.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#include "kernels/schedule.h"
+#include "plan/launch.h"
+#include "tile/tensor.h"
+
+namespace tilegemm::detail {
+
+// A stand-in for a value of type T that costs nothing to make.
+template <class T>
+struct TypeTag {
+  using Type = T;
+};
+
+// Calls visit(TypeTag<T>{}) for `type`, which must be in the mask. No other is compiled.
+template <uint32_t kTypes, class Visit>
+constexpr void with_listed_type(DType type, Visit&& visit) {
+  constexpr bool kOnly = (kTypes & (kTypes - 1)) == 0;
+#define TILEGEMM_CASE(enumerator, T)                                    \
+  if constexpr ((kTypes & type_bit(DType::enumerator)) != 0) {          \
+    if (kOnly || type == DType::enumerator) return visit(TypeTag<T>{}); \
+  }
+  TILEGEMM_CASE(kFloat32, float)
+  TILEGEMM_CASE(kBFloat16, BFloat16)
+  TILEGEMM_CASE(kFloat16, Half)
+  TILEGEMM_CASE(kFloat64, double)
+  TILEGEMM_CASE(kComplex64, Complex<float>)
+  TILEGEMM_CASE(kComplex128, Complex<double>)
+  TILEGEMM_CASE(kInt8, int8_t)
+  TILEGEMM_CASE(kFloat8E4M3, Float8E4M3)
+  TILEGEMM_CASE(kFloat8E5M2, Float8E5M2)
+#undef TILEGEMM_CASE
+}
+
+// The rows of a, or the columns of b, that a work item multiplies, over its range of K.
+struct Panel {
+  const void* data;
+  int64_t offset;
+  int64_t line_stride;
+  int64_t depth_stride;
+  int64_t depth;
+  int lines;
+
+  template <class T>
+  TILEGEMM_DEVICE auto strided() const {
+    return make_tensor(static_cast<const T*>(data) + offset,
+                       make_layout(mode(lines, line_stride), mode(depth, depth_stride)));
+  }
+
+  // For an operand that is contiguous along its major axis, in lines that start on 16 bytes.
+  template <class T, Major kMajor>
+  TILEGEMM_DEVICE auto aligned(int64_t plane_offset = 0) const {
+    const T* first = static_cast<const T*>(data) + offset + plane_offset;
+    if constexpr (kMajor == Major::kK) {
+      return make_tensor<16>(first, row_major(lines, depth, line_stride));
+    } else {
+      return make_tensor<16>(first, column_major(lines, depth, depth_stride));
+    }
+  }
+
+  template <class T, Major kMajor>
+  TILEGEMM_DEVICE bool is_aligned() const {
+    const int64_t inner = kMajor == Major::kK ? depth_stride : line_stride;
+    const int64_t outer = kMajor == Major::kK ? line_stride : depth_stride;
+    const auto address = reinterpret_cast<uintptr_t>(data) + offset * sizeof(T);
+    return inner == 1 && (address | outer * sizeof(T)) % 16 == 0;
+  }
+};
+
+TILEGEMM_DEVICE Panel panel_of_a(const Launch& launch, const WorkItem& item) {
+  const Matrix& a = launch.a;
+  const int64_t offset = item.outer * a.outer_stride + item.inner * a.inner_stride +
+                         item.row * a.row_stride + item.k_begin * a.column_stride;
+  return {a.data, offset, a.row_stride, a.column_stride, item.k_end - item.k_begin, item.rows};
+}
+
+TILEGEMM_DEVICE Panel panel_of_b(const Launch& launch, const WorkItem& item) {
+  const Matrix& b = launch.b;
+  const int64_t offset = item.outer * b.outer_stride + item.inner * b.inner_stride +
+                         item.column * b.column_stride + item.k_begin * b.row_stride;
+  return {b.data, offset, b.column_stride, b.row_stride, item.k_end - item.k_begin, item.columns};
+}
+
+// The spec gives copies over a tile as it is stored, contiguous axis last. This is one in (mn, k).
+template <Major kMajor, class StoredCopy>
+using Oriented =
+    std::conditional_t<kMajor == Major::kK, StoredCopy, typename StoredCopy::Transposed>;
+
+template <Major kMajor, int kLines, int kDepth, int kPadding = 0>
+using StoredLayout =
+    std::conditional_t<kMajor == Major::kK, RowMajor<kLines, kDepth, kDepth + kPadding>,
+                       ColumnMajor<kLines, kDepth, kLines + kPadding>>;
+
+}  // namespace tilegemm::detail
