@@ -2,16 +2,59 @@
 #pragma once
 
 #include <cstdint>
+#include <initializer_list>
 #include <span>
 #include <string>
 
 #include "plan/backend.h"
 #include "plan/problem.h"
+#include "tile/config.h"
 
 namespace tilegemm::detail {
 
 constexpr int64_t ceil_div(int64_t value, int64_t step) { return (value + step - 1) / step; }
 constexpr int64_t round_up(int64_t value, int64_t step) { return ceil_div(value, step) * step; }
+
+template <class T>
+constexpr T smaller(T first, T second) {
+  return second < first ? second : first;
+}
+
+constexpr bool is_one(const Scalar& scalar) { return scalar.real == 1 && scalar.imaginary == 0; }
+
+// Whether d = alpha * sum is all that there is to do.
+constexpr bool is_plain(const Epilogue& epilogue) {
+  return !epilogue.c.data && !epilogue.bias.data && !epilogue.a_scale.data &&
+         !epilogue.b_scale.data && !epilogue.pre_activation.data &&
+         epilogue.activation == Transform::kNone;
+}
+
+// Whether the values are just what the memory holds.
+constexpr bool is_resolved(const Matrix& matrix) {
+  return !matrix.negated && !matrix.conjugated && matrix.transform == Transform::kNone;
+}
+
+// Whether a GEMM kernel can run this epilogue itself, on sums of type `sum`. If not, it stores
+// the sums, and the reduce kernel finishes them.
+constexpr bool is_usual(const Epilogue& epilogue, DType sum) {
+  const bool in_float32 =
+      sum == DType::kFloat32 || (sum == DType::kInt32 && epilogue.d.type != sum);
+  for (const Matrix* matrix :
+       {&epilogue.d, &epilogue.pre_activation, &epilogue.c, &epilogue.bias}) {
+    const DType type = matrix->type;
+    const bool known = in_float32 ? type == DType::kFloat32 || size_of(type) == 2 : type == sum;
+    if (matrix->data && !(known && is_resolved(*matrix))) return false;
+  }
+  return true;
+}
+
+// Whether rows or columns are contiguous, and each of them starts on 16 bytes.
+TILEGEMM_HOST_DEVICE bool has_aligned_lines(const Matrix& matrix) {
+  if (matrix.row_stride != 1 && matrix.column_stride != 1) return false;
+  const int64_t line_stride = matrix.column_stride == 1 ? matrix.row_stride : matrix.column_stride;
+  const int64_t strides = line_stride | matrix.outer_stride | matrix.inner_stride;
+  return (reinterpret_cast<uintptr_t>(matrix.data) | strides * size_of(matrix.type)) % 16 == 0;
+}
 
 // Which axis of an operand is contiguous: K, or the operand's other one (M for a, N for b).
 enum class Major : uint8_t { kK, kMN };
@@ -42,8 +85,10 @@ struct Launch {
   int64_t a_plane_stride = 0;
   int64_t b_plane_stride = 0;
 
-  int64_t blocks = 1;  // The grid. Blocks take work items until none is left.
-  int band = 1;        // Rows of tiles that are walked together, to share b in the L2 cache.
+  int64_t blocks = 1;    // The grid. Blocks take work items until none is left.
+  uint32_t tiles_m = 1;  // Per matrix. A cluster's tiles count as one.
+  uint32_t tiles_n = 1;
+  uint32_t band = 1;  // Rows of tiles that are walked together, to share b in the L2 cache.
   int cluster_m = 1;
   int cluster_n = 1;
 };
@@ -87,5 +132,6 @@ struct Device {
 
 // Defined by each vendor's runtime.
 Device query_device(int device);
+void zero_memory(void* data, int64_t bytes, const Stream&);
 
 }  // namespace tilegemm::detail

@@ -36,6 +36,10 @@ constexpr int size_of(DType type) {
   }
 }
 
+constexpr bool is_complex(DType type) {
+  return type == DType::kComplex64 || type == DType::kComplex128;
+}
+
 // The type in which products of `type` are summed.
 constexpr DType sum_type(DType type) {
   if (type == DType::kInt8) return DType::kInt32;
@@ -96,6 +100,7 @@ struct Groups {
   const void* ends = nullptr;
   int64_t stride = 1;
   int64_t count = 0;
+  int64_t first_row = 0;  // Of a slice of the problem. The ends count from the whole one's start.
 };
 
 enum class Precision : uint8_t {

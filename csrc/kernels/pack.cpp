@@ -1,0 +1,233 @@
+// Makes an awkward operand regular, so that the GEMM kernels need only handle regular ones.
+//
+// A Method says how many threads a pack needs and what each does. Realign and Transpose move bytes
+// at memory speed; Convert does all the rest.
+#include "kernels/run.h"
+#include "kernels/runtime.h"
+#include "plan/passes.h"
+
+namespace tilegemm::detail {
+namespace {
+
+constexpr int kPackThreads = 256;
+
+// Splits a flat index into (matrix, slow, fast). Scratch is bounded, so 32 bits are enough.
+struct Place {
+  uint32_t outer, inner, slow, fast;
+
+  TILEGEMM_DEVICE Place(uint32_t index, const Batch& batch, uint32_t slows, uint32_t fasts) {
+    const uint32_t line = index / fasts, matrix = line / slows;
+    fast = index - line * fasts;
+    slow = line - matrix * slows;
+    outer = matrix / uint32_t(batch.inner);
+    inner = matrix - outer * uint32_t(batch.inner);
+  }
+
+  TILEGEMM_DEVICE int64_t offset_in(const Matrix& matrix) const {
+    return outer * matrix.outer_stride + inner * matrix.inner_stride;
+  }
+};
+
+// Contiguous rows that start anywhere. A thread writes one 16-byte chunk, cut out of the two
+// aligned chunks that hold it.
+struct Realign {
+  using Chunk = Vector<uint32_t, 4>;
+
+  static TILEGEMM_HOST_DEVICE int64_t row_bytes(const PackJob& pack) {
+    return pack.columns * size_of(pack.target.type);
+  }
+
+  static int64_t threads(const PackJob& pack) {
+    return pack.batch.count() * pack.rows * ceil_div(row_bytes(pack), 16);
+  }
+
+  static TILEGEMM_DEVICE void run(const PackJob& pack, uint32_t index) {
+    const int64_t length = row_bytes(pack);
+    const Place place(index, pack.batch, pack.rows, ceil_div(length, 16));
+    const int64_t start = place.fast * int64_t{16};
+    const auto address = [&](const Matrix& matrix) {
+      const int64_t row = place.offset_in(matrix) + place.slow * matrix.row_stride;
+      return static_cast<uint8_t*>(matrix.data) + row * size_of(matrix.type) + start;
+    };
+    const uint8_t* source = address(pack.source);
+    const int shift = reinterpret_cast<uintptr_t>(source) % 16;
+
+    Chunk chunk{};
+    if (start >= shift && start - shift + 32 <= length) {
+      const Chunk* aligned = reinterpret_cast<const Chunk*>(source - shift);
+      auto words = bit_cast<Array<uint32_t, 8>>(Array<Chunk, 2>{aligned[0], aligned[1]});
+      TILEGEMM_UNROLL
+      for (int i = 0; i < 6; ++i) words[i] = shift & 8 ? words[i + 2] : words[i];
+      TILEGEMM_UNROLL
+      for (int i = 0; i < 5; ++i) words[i] = shift & 4 ? words[i + 1] : words[i];
+      TILEGEMM_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        chunk.elements[i] = (uint64_t{words[i + 1]} << 32 | words[i]) >> shift % 4 * 8;
+      }
+    } else {  // At the ends of a row, the aligned chunks hold bytes that are not ours to read.
+      TILEGEMM_UNROLL
+      for (int i = 0; i < 16; ++i) {
+        if (start + i < length) chunk.elements[i / 4] |= uint32_t{source[i]} << i % 4 * 8;
+      }
+    }
+    *reinterpret_cast<Chunk*>(address(pack.target)) = chunk;
+  }
+};
+
+// Contiguous columns. A thread turns a square of elements in its registers, and eight neighbours
+// read down a column together, so both sides move whole memory sectors.
+template <class Bits>
+struct Transpose {
+  static constexpr int kSide = smaller<int>(8, 16 / sizeof(Bits));
+  static constexpr int kSquaresDown = 8;
+
+  static int64_t threads(const PackJob& pack) {
+    return pack.batch.count() * ceil_div(pack.rows, kSquaresDown * kSide) * kSquaresDown *
+           ceil_div(pack.columns, kSide);
+  }
+
+  static TILEGEMM_DEVICE void run(const PackJob& pack, uint32_t index) {
+    const Place place(index / kSquaresDown, pack.batch, ceil_div(pack.rows, kSquaresDown * kSide),
+                      ceil_div(pack.columns, kSide));
+    const int64_t row = (place.slow * int64_t{kSquaresDown} + index % kSquaresDown) * kSide;
+    const int64_t column = place.fast * int64_t{kSide};
+    if (row >= pack.rows) return;
+    const int rows = smaller<int64_t>(kSide, pack.rows - row);
+    const int columns = smaller<int64_t>(kSide, pack.columns - column);
+
+    Array<Bits, kSide> square[kSide];
+    TILEGEMM_UNROLL
+    for (int j = 0; j < kSide; ++j) {
+      const Run<kSide> down{row,        column + smaller(j, columns - 1), rows, true, place.outer,
+                            place.inner};
+      square[j] = down.template read<Bits, Bits>(pack.source);
+    }
+    TILEGEMM_UNROLL
+    for (int i = 0; i < kSide; ++i) {
+      Array<Bits, kSide> line;
+      TILEGEMM_UNROLL
+      for (int j = 0; j < kSide; ++j) line[j] = square[j][i];
+      const Run<kSide> across{row + i, column, kSide, false, place.outer, place.inner};
+      if (i < rows) across.template write<Bits>(pack.target, line);
+    }
+  }
+};
+
+// Any source. A thread writes a run of one row.
+template <class Value>
+struct Convert {
+  static constexpr int kLength = sizeof(Value) == 4 ? 8 : 2;
+
+  static int64_t threads(const PackJob& pack) {
+    return pack.batch.count() * pack.rows * ceil_div(pack.columns, kLength);
+  }
+
+  static TILEGEMM_DEVICE void run(const PackJob& pack, uint32_t index) {
+    // Neighbouring threads follow whichever axis of the source is contiguous.
+    const bool by_column = pack.source.row_stride == 1 && pack.source.column_stride != 1;
+    const uint32_t rows = pack.rows, runs = ceil_div(pack.columns, kLength);
+    const Place place(index, pack.batch, by_column ? runs : rows, by_column ? rows : runs);
+    const int64_t column = (by_column ? place.slow : place.fast) * int64_t{kLength};
+    const Run<kLength> run{.row = by_column ? place.fast : place.slow,
+                           .column = column,
+                           .count = int(smaller<int64_t>(kLength, pack.columns - column)),
+                           .outer = place.outer,
+                           .inner = place.inner};
+    const Array<Value, kLength> values = read_any<Value>(pack.source, run);
+    if constexpr (std::is_same_v<Value, float>) {
+      if (pack.plane_stride) return split(pack, run, values);
+    }
+    with_type<Value, Types::kAll>(pack.target.type, [&](auto stored) {
+      run.template write<decltype(stored)>(pack.target, values);
+    });
+  }
+
+  static TILEGEMM_DEVICE void split(const PackJob& pack, Run<kLength> run,
+                                    Array<float, kLength> rest) {
+    const Matrix& flags = pack.flags;
+    TILEGEMM_UNROLL
+    for (int i = 0; i < kLength; ++i) {
+      if (i < run.count && !(::fabsf(rest[i]) < pack.limit)) {
+        const Run<1> element{run.row, run.column + i, 1, false, run.outer, run.inner};
+        element.write<int8_t>(flags, Array<int8_t, 1>{1});
+        *pack.any_flag = 1;
+      }
+      rest[i] *= float(kSplitScale);
+    }
+    TILEGEMM_UNROLL
+    for (int plane = 0; plane < 3; ++plane, run.split_offset += pack.plane_stride) {
+      const auto part = convert_each<BFloat16>(rest);
+      run.template write<BFloat16>(pack.target, part);
+      TILEGEMM_UNROLL
+      for (int i = 0; i < kLength; ++i) rest[i] -= convert<float>(part[i]);
+    }
+  }
+};
+
+struct PackPair {
+  PackJob packs[2];
+  uint32_t threads[2];
+  uint32_t first_blocks;
+};
+
+template <class Method>
+struct PackKernel {
+  static constexpr int kThreads = kPackThreads;
+  static constexpr int kMinBlocks = 2;
+  static constexpr int kSharedBytes = 0;
+  static constexpr bool kOnTarget = true;
+
+  static TILEGEMM_DEVICE void run(const PackPair& pair) {
+    const uint32_t block = arch::block_index();
+    const bool second = block >= pair.first_blocks;
+    const uint32_t index =
+        (block - (second ? pair.first_blocks : 0)) * kThreads + arch::thread_index();
+    if (index < pair.threads[second]) Method::run(pair.packs[second], index);
+  }
+};
+
+template <class Method>
+void launch_with(std::span<const PackJob> packs, const Stream& stream) {
+  PackPair pair{};
+  for (size_t i = 0; i < packs.size(); ++i) {
+    pair.packs[i] = packs[i];
+    pair.threads[i] = Method::threads(packs[i]);
+  }
+  pair.first_blocks = ceil_div(pair.threads[0], kPackThreads);
+  launch_kernel<PackKernel<Method>>(pair.first_blocks + ceil_div(pair.threads[1], kPackThreads),
+                                    stream, pair);
+}
+
+using Launcher = void (*)(std::span<const PackJob>, const Stream&);
+
+Launcher launcher_for(const PackJob& pack) {
+  const Matrix& source = pack.source;
+  if (source.type == pack.target.type && is_resolved(source)) {
+    if (source.column_stride == 1) return launch_with<Realign>;
+    if (source.row_stride == 1) {
+      switch (size_of(source.type)) {
+        case 1: return launch_with<Transpose<uint8_t>>;
+        case 2: return launch_with<Transpose<uint16_t>>;
+        case 4: return launch_with<Transpose<uint32_t>>;
+        case 8: return launch_with<Transpose<uint64_t>>;
+      }
+    }
+  }
+  switch (pack.target.type) {
+    case DType::kFloat64: return launch_with<Convert<double>>;
+    case DType::kComplex64: return launch_with<Convert<Complex<float>>>;
+    case DType::kComplex128: return launch_with<Convert<Complex<double>>>;
+    default: return launch_with<Convert<float>>;
+  }
+}
+
+}  // namespace
+
+void launch_packs(std::span<const PackJob> packs, const Stream& stream) {
+  if (packs.size() == 2 && launcher_for(packs[0]) == launcher_for(packs[1])) {
+    return launcher_for(packs[0])(packs, stream);
+  }
+  for (const PackJob& pack : packs) launcher_for(pack)({&pack, 1}, stream);
+}
+
+}  // namespace tilegemm::detail

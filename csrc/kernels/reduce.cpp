@@ -1,0 +1,114 @@
+// Adds the partial sums of a split K, and finishes them. No block waits for another and the order
+// of the additions is fixed, so the result repeats bit for bit and nothing can deadlock.
+#include "kernels/epilogue.h"
+#include "kernels/runtime.h"
+#include "plan/passes.h"
+
+namespace tilegemm::detail {
+namespace {
+
+template <class Sum>
+TILEGEMM_DEVICE Sum plus(Sum x, Sum y) {
+  if constexpr (std::is_integral_v<Sum>) {
+    return multiply_add(1, x, y);
+  } else {
+    return x + y;
+  }
+}
+
+struct ReduceParams {
+  Reduce reduce;
+  uint32_t runs_per_row;
+  uint32_t runs;
+  uint32_t teams;  // Each sums its share of the partials, when outputs are too few to fill the GPU.
+};
+
+// kTypes is kUsual for nearly every call: that kernel is a fraction of the size, and starts sooner.
+template <class Sum, Types kTypes>
+struct ReduceKernel {
+  static constexpr int kThreads = 256;
+  static constexpr int kMinBlocks = 2;
+  static constexpr int kSharedBytes = kThreads * 16;
+  static constexpr bool kOnTarget = true;
+  static constexpr int kLength = 16 / sizeof(Sum);
+  static constexpr int kLoadsInFlight = 8;
+  using Sums = Vector<Sum, kLength>;
+
+  static TILEGEMM_DEVICE void accumulate(Sums& total, const Sums& part) {
+    TILEGEMM_UNROLL
+    for (int i = 0; i < kLength; ++i) total.elements[i] = plus(total.elements[i], part.elements[i]);
+  }
+
+  static TILEGEMM_DEVICE void run(const ReduceParams& params) {
+    const Reduce& reduce = params.reduce;
+    const uint32_t team_size = kThreads / params.teams;
+    const uint32_t team = arch::thread_index() / team_size;
+    const uint32_t index = arch::block_index() * team_size + arch::thread_index() % team_size;
+    const bool active = index < params.runs;
+
+    const uint32_t line = index / params.runs_per_row, matrix = line / uint32_t(reduce.m);
+    const int64_t column = (index - line * params.runs_per_row) * int64_t{kLength};
+    const Run<kLength> run{.row = line - matrix * uint32_t(reduce.m),
+                           .column = column,
+                           .count = int(smaller<int64_t>(kLength, reduce.n - column)),
+                           .outer = matrix / uint32_t(reduce.batch.inner),
+                           .inner = matrix % uint32_t(reduce.batch.inner)};
+
+    Sums total{};
+    const int count = active ? reduce.count : 0;
+    for (int first = team; first < count; first += kLoadsInFlight * params.teams) {
+      Sums parts[kLoadsInFlight] = {};
+      TILEGEMM_UNROLL
+      for (int i = 0; i < kLoadsInFlight; ++i) {
+        const int part = first + i * params.teams;
+        Matrix partial = reduce.partials;
+        partial.data = static_cast<Sum*>(partial.data) + (part < count ? part * reduce.stride : 0);
+        if (part < count) parts[i].elements = run.template read<Sum, Sum>(partial);
+      }
+      TILEGEMM_UNROLL
+      for (int i = 0; i < kLoadsInFlight; ++i) accumulate(total, parts[i]);
+    }
+
+    if (params.teams > 1) {
+      Sums* totals = reinterpret_cast<Sums*>(arch::shared_memory());
+      totals[arch::thread_index()] = total;
+      arch::sync_block();
+      if (team > 0) return;
+      for (uint32_t other = 1; other < params.teams; ++other) {
+        accumulate(total, totals[other * team_size + arch::thread_index()]);
+      }
+    }
+    if (active) finish<kTypes>(reduce.epilogue, run, total.elements);
+  }
+};
+
+template <class Sum, Types kTypes = Types::kAll>
+void launch_as(const Reduce& reduce, const Stream& stream) {
+  using Kernel = ReduceKernel<Sum, kTypes>;
+  constexpr int64_t kEnoughThreads = 1 << 15;
+  ReduceParams params{reduce, uint32_t(ceil_div(reduce.n, Kernel::kLength)), 0, 1};
+  params.runs = reduce.batch.count() * reduce.m * params.runs_per_row;
+  while (!reduce.left_to_right && params.teams < 16 &&
+         params.teams * Kernel::kLoadsInFlight < reduce.count &&
+         int64_t{params.runs} * params.teams < kEnoughThreads) {
+    params.teams *= 2;
+  }
+  launch_kernel<Kernel>(ceil_div(params.runs, Kernel::kThreads / params.teams), stream, params);
+}
+
+}  // namespace
+
+void launch_reduce(const Reduce& reduce, const Stream& stream) {
+  switch (reduce.partials.type) {
+    case DType::kInt32: return launch_as<int32_t>(reduce, stream);
+    case DType::kFloat64: return launch_as<double>(reduce, stream);
+    case DType::kComplex64: return launch_as<Complex<float>>(reduce, stream);
+    case DType::kComplex128: return launch_as<Complex<double>>(reduce, stream);
+    default:
+      return is_usual(reduce.epilogue, DType::kFloat32)
+                 ? launch_as<float, Types::kUsual>(reduce, stream)
+                 : launch_as<float>(reduce, stream);
+  }
+}
+
+}  // namespace tilegemm::detail

@@ -1,0 +1,181 @@
+// The kernel library's entry point: remembers plans and tuning results, and runs products.
+#include <atomic>
+#include <map>
+#include <mutex>
+#include <stdexcept>
+#include <unordered_map>
+
+#include "plan/cost_model.h"
+#include "plan/planner.h"
+
+namespace tilegemm::detail {
+namespace {
+
+static_assert(std::has_unique_object_representations_v<Signature>, "it is hashed as bytes");
+
+struct Request {
+  Signature signature;
+  int device;
+  std::string forced;
+
+  bool operator==(const Request&) const = default;
+};
+
+struct RequestHash {
+  size_t operator()(const Request& request) const {
+    const std::hash<std::string_view> hash;
+    return hash({reinterpret_cast<const char*>(&request.signature), sizeof(Signature)}) +
+           hash(request.forced) + request.device;
+  }
+};
+
+struct Decision {
+  Plan plan;
+  const Device* device;
+  bool beats_vendor;
+};
+
+struct Tuned {
+  std::string plan;
+  bool beats_vendor;
+};
+
+bool is_built_for(const Tile& tile, const Device& device) {
+  const std::string list = std::string(" ") + tile.architectures + " ";
+  return list.find(" " + device.architecture + " ") != std::string::npos &&
+         tile.shared_bytes <= device.shared_bytes;
+}
+
+Explanation explanation_of(const Plan& plan, const Signature& signature) {
+  const bool swap = plan.choice.swap;
+  return {.plan = to_string(plan.choice),
+          .tile = plan.choice.tile->name,
+          .key = to_key(signature),
+          .split_k = plan.choice.splits,
+          .slices = plan.slices,
+          .scratch_bytes = plan.scratch.bytes,
+          .swapped = swap,
+          .copies_a = (swap ? plan.b : plan.a).packed,
+          .copies_b = (swap ? plan.a : plan.b).packed,
+          .tuned = plan.tuned,
+          .predicted_microseconds = plan.microseconds};
+}
+
+TileSummary summary_of(const Tile& tile) {
+  constexpr const char* kFamilies[] = {"fma", "small", "mma", "wgmma", "mfma", "wmma"};
+  TileSummary summary{tile.name,    kFamilies[static_cast<int>(tile.family)],
+                      {},           tile.block_m,
+                      tile.block_n, tile.block_k};
+  for (int bit = 0; tile.types >> bit; ++bit) {
+    if (tile.types >> bit & 1) summary.types.push_back(DType(bit));
+  }
+  return summary;
+}
+
+class KernelLibrary final : public Backend {
+ public:
+  bool covers(int device) const override { return !target(device).tiles.empty(); }
+
+  std::vector<TileSummary> tiles(int device) const override {
+    std::vector<TileSummary> summaries;
+    for (const Tile* tile : target(device).tiles) summaries.push_back(summary_of(*tile));
+    return summaries;
+  }
+
+  void run(const Problem& problem, const Stream& stream, ScratchSource& scratch) const override {
+    // A copy: allocating can run Python, and so another product, on this thread.
+    const Decision decision = decide(problem, stream.device);
+    execute(problem, decision.plan, *decision.device, stream, scratch);
+  }
+
+  Explanation explain(const Problem& problem, int device) const override {
+    return explanation_of(decide(problem, device).plan, signature_of(problem));
+  }
+
+  std::vector<Explanation> candidates(const Problem& problem, int device) const override {
+    const Signature signature = signature_of(problem);
+    std::vector<Explanation> explanations;
+    for (const Plan& plan : rank_plans(signature, problem.forced, target(device))) {
+      explanations.push_back(explanation_of(plan, signature));
+    }
+    return explanations;
+  }
+
+  void set_tuned(int device, const std::string& key, const std::string& plan,
+                 bool beats_vendor) const override {
+    const std::lock_guard lock(mutex_);
+    if (key.empty()) {
+      tuned_.erase(device);
+    } else if (plan.empty()) {
+      tuned_[device].erase(key);
+    } else {
+      tuned_[device][key] = {plan, beats_vendor};
+    }
+    ++tuning_version_;
+  }
+
+  bool beats_vendor(const Problem& problem, int device) const override {
+    return decide(problem, device).beats_vendor;
+  }
+
+ private:
+  const Target& target(int device) const {
+    const std::lock_guard lock(mutex_);
+    if (const auto found = targets_.find(device); found != targets_.end()) return found->second;
+    Target target{query_device(device)};
+    for (const Tile& tile : built_tiles()) {
+      if (is_built_for(tile, target.device)) target.tiles.push_back(&tile);
+    }
+    return targets_[device] = std::move(target);
+  }
+
+  // Each thread has its own cache, so a repeated call takes no lock.
+  const Decision& decide(const Problem& problem, int device) const {
+    constexpr size_t kMostCached = 1 << 14;
+    thread_local std::unordered_map<Request, Decision, RequestHash> cache;
+    thread_local uint64_t cached_version = 0;
+    const uint64_t version = tuning_version_;
+    if (version != cached_version || cache.size() > kMostCached) {
+      cache.clear();
+      cached_version = version;
+    }
+    const Request request{signature_of(problem), device, std::string(problem.forced)};
+    auto found = cache.find(request);
+    if (found == cache.end()) found = cache.emplace(request, decide_anew(request)).first;
+    return found->second;
+  }
+
+  Decision decide_anew(const Request& request) const {
+    const Target& gpu = target(request.device);
+    const std::vector<Plan> plans = rank_plans(request.signature, request.forced, gpu);
+    // A tuning result only picks among the candidates, so no file can bring in an invalid plan.
+    if (const auto tuned = request.forced.empty() ? find_tuned(request) : std::nullopt) {
+      for (Plan plan : plans) {
+        plan.tuned = true;
+        if (to_string(plan.choice) == tuned->plan) return {plan, &gpu.device, tuned->beats_vendor};
+      }
+    }
+    return {plans.front(), &gpu.device, predicts_win(plans.front(), gpu.device)};
+  }
+
+  std::optional<Tuned> find_tuned(const Request& request) const {
+    const std::lock_guard lock(mutex_);
+    const auto& results = tuned_[request.device];
+    const auto found = results.empty() ? results.end() : results.find(to_key(request.signature));
+    return found == results.end() ? std::nullopt : std::optional(found->second);
+  }
+
+  mutable std::mutex mutex_;
+  mutable std::map<int, Target> targets_;
+  mutable std::map<int, std::map<std::string, Tuned>> tuned_;
+  mutable std::atomic<uint64_t> tuning_version_ = 0;
+};
+
+}  // namespace
+}  // namespace tilegemm::detail
+
+const tilegemm::detail::Backend* tilegemm_backend() {
+  // Never destroyed, as other threads may still multiply while the process exits.
+  static const auto* library = new tilegemm::detail::KernelLibrary;
+  return library;
+}

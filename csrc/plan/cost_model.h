@@ -1,0 +1,13 @@
+// Predicts how long a plan takes, so that shapes which nobody has timed still get a good one.
+#pragma once
+
+#include "plan/plan.h"
+
+namespace tilegemm::detail {
+
+double predict_microseconds(const Plan&, const Device&);
+
+// Whether the vendor's library is expected to be slower than this plan.
+bool predicts_win(const Plan&, const Device&);
+
+}  // namespace tilegemm::detail

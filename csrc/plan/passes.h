@@ -1,0 +1,60 @@
+// The memory-bound kernels that run before and after a GEMM kernel.
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "plan/launch.h"
+
+namespace tilegemm::detail {
+
+// Split float32 values are scaled by this first, which makes every bit of the smallest subnormal a
+// normal bfloat16. So only large values are out of the three parts' reach.
+inline constexpr double kSplitScale = 1 << 24;
+
+// Copies `source` into `target`, which is row-major with 16-byte-aligned rows, resolving its type,
+// bits and transform on the way.
+struct PackJob {
+  Matrix source;
+  Matrix target;
+  int64_t rows = 0;
+  int64_t columns = 0;
+  Batch batch;
+
+  // To split float32: the target is three bfloat16 planes, and an element that is not below `limit`
+  // in size sets its byte of `flags`, which broadcasts along K, and `any_flag`.
+  int64_t plane_stride = 0;
+  Matrix flags;
+  int8_t* any_flag = nullptr;
+  float limit = 0;
+};
+
+// Runs one or two packs, in one launch where they are of a kind.
+void launch_packs(std::span<const PackJob>, const Stream&);
+
+// Adds up partial sums in a fixed order, then runs an epilogue of any types on them.
+struct Reduce {
+  Matrix partials;  // Row-major, of a sum type.
+  int64_t count = 1;
+  int64_t stride = 0;
+  bool left_to_right = false;  // Slower for many partials, but the same however they are batched.
+  int64_t m = 0;
+  int64_t n = 0;
+  Batch batch;
+  Epilogue epilogue;
+};
+
+void launch_reduce(const Reduce&, const Stream&);
+
+// Redoes with plain float32 FMA the outputs of a split float32 launch whose row of a or column of b
+// was flagged. `launch` has the unsplit operands, and no other tiling than its splits.
+struct Repair {
+  Launch launch;
+  Matrix a_flags;
+  Matrix b_flags;
+  const int8_t* any_flag;
+};
+
+void launch_repair(Repair, const Device&, const Stream&);
+
+}  // namespace tilegemm::detail

@@ -1,0 +1,220 @@
+// Works out what a Choice entails: packing, slices and scratch.
+#include "plan/plan.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "plan/cost_model.h"
+
+namespace tilegemm::detail {
+namespace {
+
+// The interface's limits, in decimal megabytes, which are the smaller reading.
+constexpr int64_t kScratchLimit = 64'000'000;
+constexpr int64_t kPackingScratchLimit = 512'000'000;
+
+// Keeps work items and TMA coordinates within 32 bits.
+constexpr int64_t kLaunchLimit = int64_t{1} << 30;
+
+// With batch_invariant, K is split by this alone. Shorter splits would cost large problems a pass
+// over their partial sums.
+constexpr int64_t kInvariantSplitDepth = 65536;
+
+bool is_float8(DType type) { return type == DType::kFloat8E4M3 || type == DType::kFloat8E5M2; }
+
+Feed feed_of(const OperandSignature& operand, const Signature& signature, const Tile& tile) {
+  DType type = *operand_type(signature, tile);
+  if (is_float8(type)) type = operand.type;
+  const bool splits = tile.math == Math::kSplit;
+  if (splits) type = DType::kBFloat16;
+
+  const bool takes_any_strides = tile.family == Family::kFma || tile.family == Family::kSmall;
+  Major major = tile.k_major_only ? Major::kK : operand.major;
+  if (signature.group_axis == Groups::Axis::kDepth && !takes_any_strides) major = Major::kMN;
+
+  const bool loadable = takes_any_strides || (operand.regular && operand.major == major);
+  const bool direct = loadable && operand.resolved && operand.type == type;
+  return {
+      .packed = !direct && signature.k > 0, .type = type, .major = major, .planes = splits ? 3 : 1};
+}
+
+// Appends lines x length elements for each matrix and plane to the scratch.
+Buffer append(int64_t& bytes, int element_bytes, int64_t lines, int64_t length, int64_t inner,
+              int64_t outer, int64_t planes) {
+  // Long lines start on whole cache lines, which TMA loads fastest.
+  const int64_t alignment = length * element_bytes >= 512 ? 128 : 16;
+  Buffer buffer{.offset = bytes};
+  buffer.line_stride = round_up(length, alignment / element_bytes);
+  buffer.inner_stride = buffer.line_stride * lines;
+  buffer.outer_stride = buffer.inner_stride * inner;
+  // Sizes saturate, as expanded tensors can have more elements than 64 bits count.
+  const double size = double(buffer.line_stride) * lines * inner * outer * planes * element_bytes;
+  if (size > 0x1p56) {
+    bytes += int64_t{1} << 56;
+    return buffer;
+  }
+  buffer.plane_stride = buffer.outer_stride * outer;
+  bytes += round_up(buffer.plane_stride * planes * element_bytes, 128);
+  return buffer;
+}
+
+Scratch lay_out_scratch(const Plan& plan) {
+  const Signature& signature = plan.signature;
+  const Slice& slice = plan.slice;
+  Scratch scratch;
+  const auto append_operand = [&](const OperandSignature& operand, int element_bytes, int64_t lines,
+                                  int64_t length, int planes) {
+    const int64_t inner = signature.grouped() ? signature.groups : slice.inner;
+    return append(scratch.bytes, element_bytes, lines, length, operand.varies_inner ? inner : 1,
+                  operand.varies_outer ? slice.outer : 1, planes);
+  };
+  const auto append_packed = [&](const OperandSignature& operand, const Feed& feed,
+                                 int64_t extent) {
+    if (!feed.packed) return Buffer{};
+    const bool k_major = feed.major == Major::kK;
+    return append_operand(operand, size_of(feed.type), k_major ? extent : slice.k,
+                          k_major ? slice.k : extent, feed.planes);
+  };
+  scratch.a = append_packed(signature.a, plan.a, slice.m);
+  scratch.b = append_packed(signature.b, plan.b, slice.n);
+  if (plan.reduces) {
+    // Slices of K hand their sum on in one more plane.
+    const int64_t planes =
+        std::max<int64_t>(1, ceil_div(slice.k, plan.split_depth)) + (slice.k < signature.k);
+    const bool by_column = signature.d_column_major;
+    scratch.partials =
+        append(scratch.bytes, size_of(sum_type(signature.type)), by_column ? slice.n : slice.m,
+               by_column ? slice.m : slice.n, slice.inner, slice.outer, planes);
+  }
+  if (plan.a.packed && plan.a.planes > 1) {
+    scratch.any_flag = append(scratch.bytes, 1, 1, 1, 1, 1, 1);
+    scratch.a_flags = append_operand(signature.a, 1, 1, slice.m, 1);
+    scratch.b_flags = append_operand(signature.b, 1, 1, slice.n, 1);
+  }
+  return scratch;
+}
+
+// Cuts `extent` into about half as many more parts, equal and each a multiple of `step`.
+int64_t shorter(int64_t slice, int64_t extent, int64_t step) {
+  const int64_t parts = ceil_div(extent, slice);
+  const int64_t even = round_up(ceil_div(extent, parts + (parts + 1) / 2), step);
+  return std::min(even, round_up(slice, step) - step);
+}
+
+// Shortens one axis of the slice: whichever saves memory at the least cost in repeated packing.
+bool shrink(Plan& plan, bool too_many_items) {
+  const Signature& s = plan.signature;
+  Slice& slice = plan.slice;
+  const auto try_axis = [&](int64_t& length, int64_t extent, int64_t step) {
+    if (length <= step) return false;
+    const int64_t before = length;
+    length = shorter(before, extent, step);
+    const double saved = 1 - double(lay_out_scratch(plan).bytes) / plan.scratch.bytes;
+    if (too_many_items || plan.scratch.bytes >> 56 || saved > 0.25 * (before - length) / before) {
+      return true;
+    }
+    length = before;
+    return false;
+  };
+  const auto try_outputs = [&](int64_t step) {
+    return slice.m >= slice.n ? try_axis(slice.m, s.m, step) || try_axis(slice.n, s.n, step)
+                              : try_axis(slice.n, s.n, step) || try_axis(slice.m, s.m, step);
+  };
+  if (try_axis(slice.outer, s.outer, 1) || try_axis(slice.inner, s.inner, 1)) return true;
+  if (std::max(slice.m, slice.n) > 1024 && try_outputs(256)) return true;
+  if (!s.grouped() && !too_many_items && slice.k > kInvariantSplitDepth) {
+    plan.split_depth = std::min(plan.split_depth, kInvariantSplitDepth);
+    plan.reduces = true;
+    slice.k = shorter(slice.k, s.k, plan.split_depth);
+    return true;
+  }
+  // 16 elements keep every slice of a regular operand regular.
+  return try_outputs(16);
+}
+
+bool fit_slices(Plan& plan) {
+  const Signature& s = plan.signature;
+  const Tile& tile = *plan.choice.tile;
+  const int64_t limit = plan.a.packed || plan.b.packed ? kPackingScratchLimit : kScratchLimit;
+  Slice& slice = plan.slice;
+  slice = {s.outer, s.inner, std::min(s.m, kLaunchLimit), std::min(s.n, kLaunchLimit), s.k};
+  if (s.k > kLaunchLimit) {
+    if (s.grouped()) return false;
+    plan.split_depth = std::min(plan.split_depth, kLaunchLimit);
+    plan.reduces = true;
+    slice.k = kLaunchLimit / plan.split_depth * plan.split_depth;
+  }
+  while (true) {
+    plan.scratch = lay_out_scratch(plan);
+    const double items = double(slice.outer) * slice.inner * std::max<int64_t>(1, s.groups) *
+                         ceil_div(slice.m, tile.block_m) * ceil_div(slice.n, tile.block_n) *
+                         std::max<int64_t>(1, ceil_div(slice.k, plan.split_depth));
+    if (items <= kLaunchLimit && plan.scratch.bytes <= limit) break;
+    if (!shrink(plan, items > kLaunchLimit)) return false;
+  }
+  plan.slices = ceil_div(s.outer, slice.outer) * ceil_div(s.inner, slice.inner) *
+                ceil_div(s.m, slice.m) * ceil_div(s.n, slice.n) *
+                (s.k == 0 ? 1 : ceil_div(s.k, slice.k));
+  return true;
+}
+
+}  // namespace
+
+std::optional<DType> operand_type(const Signature& signature, const Tile& tile) {
+  const auto lists = [&](DType type) { return (tile.types & type_bit(type)) != 0; };
+  if (!is_float8(signature.type)) {
+    return lists(signature.type) ? std::optional(signature.type) : std::nullopt;
+  }
+  const bool mixed = signature.a.type != signature.b.type;
+  if (lists(signature.a.type) && lists(signature.b.type) &&
+      (!mixed || tile.family == Family::kWgmma)) {
+    return signature.type;
+  }
+  // bfloat16 holds every value of both float8 types.
+  return lists(DType::kBFloat16) ? std::optional(DType::kBFloat16) : std::nullopt;
+}
+
+std::optional<Plan> make_plan(const Signature& original, const Choice& choice,
+                              const Device& device) {
+  const Tile& tile = *choice.tile;
+  Plan plan{.choice = choice, .signature = choice.swap ? swapped(original) : original};
+  const Signature& s = plan.signature;
+  plan.a = feed_of(s.a, s, tile);
+  plan.b = feed_of(s.b, s, tile);
+
+  // Splits start on 16 bytes, so that a slice of K keeps its operands regular.
+  const int64_t step = round_up(16, tile.block_k);
+  plan.split_depth = round_up(std::max<int64_t>(1, ceil_div(s.k, choice.splits)), step);
+  if (s.batch_invariant && !s.grouped()) plan.split_depth = kInvariantSplitDepth;
+  // Split float32 overwrites some results with repaired ones, which would read c after it is gone.
+  plan.reduces =
+      s.k > plan.split_depth || !s.usual_epilogue || (tile.math == Math::kSplit && s.in_place);
+  if (!fit_slices(plan)) return std::nullopt;
+
+  plan.choice.splits = std::max<int64_t>(1, ceil_div(s.k, plan.split_depth));
+  plan.microseconds = predict_microseconds(plan, device);
+  return plan;
+}
+
+void arrange_tiles(Launch& launch, const Tile& tile, const Device& device) {
+  const int tile_m = tile.block_m * launch.cluster_m, tile_n = tile.block_n * launch.cluster_n;
+  const int cluster = launch.cluster_m * launch.cluster_n;
+  launch.tiles_m = ceil_div(launch.m, tile_m);
+  launch.tiles_n = ceil_div(launch.n, tile_n);
+
+  int64_t tile_rows = launch.tiles_m * launch.batch.count() * launch.splits;
+  if (launch.groups.axis == Groups::Axis::kRows) tile_rows += launch.groups.count;
+  if (launch.groups.axis == Groups::Axis::kDepth) tile_rows *= launch.groups.count;
+  int64_t clusters = tile_rows * launch.tiles_n;
+  if (tile.family == Family::kWgmma) {  // Persistent.
+    clusters = std::min<int64_t>(clusters, std::max(1, device.multiprocessors / cluster));
+  }
+  launch.blocks = clusters * cluster;
+
+  // The tiles in flight read least when they form a square; equal bands leave no thin one.
+  const double side = std::sqrt(double(device.multiprocessors) / cluster * tile_n / tile_m);
+  const int64_t bands = std::max<int64_t>(1, std::llround(launch.tiles_m / side));
+  launch.band = ceil_div(launch.tiles_m, bands);
+}
+
+}  // namespace tilegemm::detail

@@ -1,0 +1,81 @@
+// How one problem is run: a Choice, and all that follows from it.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "plan/signature.h"
+
+namespace tilegemm::detail {
+
+// A GPU and the tiles that were built for it.
+struct Target {
+  Device device;
+  std::vector<const Tile*> tiles;
+};
+
+// What the cost model or a tuner decides.
+struct Choice {
+  const Tile* tile = nullptr;
+  bool swap = false;  // Compute the transposed product.
+  int64_t splits = 1;
+  int cluster_m = 1;
+  int cluster_n = 1;
+};
+
+// How the kernel gets an operand.
+struct Feed {
+  bool packed;
+  DType type;
+  Major major;
+  int planes;
+};
+
+// The largest part of the problem that is packed and launched at once.
+struct Slice {
+  int64_t outer, inner, m, n, k;
+};
+
+// Where one buffer of lines lies in the scratch.
+struct Buffer {
+  int64_t offset = 0;  // Bytes; the strides count elements.
+  int64_t line_stride = 0;
+  int64_t inner_stride = 0;
+  int64_t outer_stride = 0;
+  int64_t plane_stride = 0;  // Between the parts of split float32, or the partial sums of splits.
+};
+
+struct Scratch {
+  Buffer a, b, partials;
+  Buffer any_flag, a_flags, b_flags;  // Side by side and last, so that one call clears them.
+  int64_t bytes = 0;
+};
+
+// Sizes and operands are those after the swap, if there is one.
+struct Plan {
+  Choice choice;
+  Signature signature;
+  Feed a, b;
+  int64_t split_depth;
+  bool reduces;  // The kernel stores partial sums, and the reduce kernel runs the epilogue.
+  Slice slice;
+  int64_t slices;
+  Scratch scratch;
+  double microseconds;
+  bool tuned = false;
+};
+
+// The type in which `tile` would take the operands, or nothing if it can't.
+std::optional<DType> operand_type(const Signature&, const Tile&);
+
+// Nothing if the choice needs more scratch than is allowed, however the problem is sliced.
+std::optional<Plan> make_plan(const Signature&, const Choice&, const Device&);
+
+// The grid and the order of tiles, for a launch whose sizes, splits and cluster are set.
+void arrange_tiles(Launch&, const Tile&, const Device&);
+
+void execute(const Problem&, const Plan&, const Device&, const Stream&, ScratchSource&);
+
+}  // namespace tilegemm::detail

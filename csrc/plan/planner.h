@@ -1,0 +1,19 @@
+// Decides how to run a problem: pure functions of its signature, the GPU and the built tiles.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "plan/plan.h"
+
+namespace tilegemm::detail {
+
+// Every plan worth a thought, the predicted fastest first. `forced` is empty, a tile's name, or
+// what to_string gave. Throws std::invalid_argument where that leaves none.
+std::vector<Plan> rank_plans(const Signature&, std::string_view forced, const Target&);
+
+// "wgmma_128x256/swap/split=2/cluster=2x1". Always has a slash, unlike a tile's name.
+std::string to_string(const Choice&);
+
+}  // namespace tilegemm::detail

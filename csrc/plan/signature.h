@@ -1,0 +1,80 @@
+// The facts about a Problem that its plan depends on. Plans are cached and tuned by them.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string>
+
+#include "plan/launch.h"
+
+namespace tilegemm::detail {
+
+constexpr Matrix transposed(Matrix matrix) {
+  const int64_t row_stride = matrix.row_stride;
+  matrix.row_stride = matrix.column_stride;
+  matrix.column_stride = row_stride;
+  return matrix;
+}
+
+constexpr bool is_column_major(const Matrix& matrix) {
+  return matrix.row_stride == 1 && matrix.column_stride != 1;
+}
+
+constexpr std::array<Matrix*, 6> matrices_of(Epilogue& epilogue) {
+  return {&epilogue.d,    &epilogue.pre_activation, &epilogue.c,
+          &epilogue.bias, &epilogue.a_scale,        &epilogue.b_scale};
+}
+
+Epilogue transposed(Epilogue);
+
+// The same product as d^T = b^T a^T.
+Problem swapped(Problem);
+
+struct OperandSignature {
+  DType type;
+  Major major;
+  bool regular;   // A tensor-core kernel can load it where it is, along `major`.
+  bool resolved;  // No transform or lazy bit.
+  bool varies_outer;
+  bool varies_inner;
+
+  bool operator==(const OperandSignature&) const = default;
+};
+
+// Has no padding, so that it can be hashed as bytes.
+struct Signature {
+  int64_t m, n, k;
+  int64_t outer, inner;
+  int64_t groups;
+  OperandSignature a, b;
+  DType type;
+  DType d_type;
+  Groups::Axis group_axis;
+  Precision precision;
+  bool batch_invariant;
+  bool usual_epilogue;
+  bool d_column_major;
+  bool d_aligned;
+  bool in_place;
+  bool tiny_alpha;  // Too small to take on the factor that undoes kSplitScale.
+  uint8_t c_bytes;  // Per element of c, or 0.
+  uint8_t outputs;  // 2 with a pre-activation.
+  bool has_bias;
+  bool has_scales;
+  bool has_alpha;
+  Transform activation;
+  uint32_t unused = 0;
+
+  bool operator==(const Signature&) const = default;
+  bool grouped() const { return group_axis != Groups::Axis::kNone; }
+};
+
+Signature signature_of(const Problem&);
+Signature swapped(Signature);
+
+// Readable, and different for different signatures.
+std::string to_key(const Signature&);
+
+const char* name_of(DType);
+
+}  // namespace tilegemm::detail

@@ -1,0 +1,98 @@
+// The functions named in transform_list.h, for float, double and complex values.
+#pragma once
+
+#include "tile/arch.h"
+#include "tile/config.h"
+#include "tile/numeric.h"
+#include "tile/transform_list.h"
+
+namespace tilegemm::detail {
+
+namespace transforms {
+
+template <class T>
+TILEGEMM_DEVICE T neg(T x) {
+  return -x;
+}
+
+template <class T>
+TILEGEMM_DEVICE T conj(T x) {
+  if constexpr (kIsComplex<T>) x.imaginary = -x.imaginary;
+  return x;
+}
+
+template <class T>
+TILEGEMM_DEVICE T square(T x) {
+  return x * x;
+}
+
+TILEGEMM_DEVICE float abs(float x) { return ::fabsf(x); }
+TILEGEMM_DEVICE double abs(double x) { return ::fabs(x); }
+
+// Written so that NaN passes through, which fmax would hide.
+template <class T>
+TILEGEMM_DEVICE T relu(T x) {
+  return x < 0 ? 0 : x;
+}
+
+TILEGEMM_DEVICE float tanh(float x) { return ::tanhf(x); }
+TILEGEMM_DEVICE double tanh(double x) { return ::tanh(x); }
+
+TILEGEMM_DEVICE float sigmoid(float x) {
+  constexpr float kLog2E = 1.44269504f;
+  return arch::fast_reciprocal(1 + arch::fast_exp2(-kLog2E * x));
+}
+TILEGEMM_DEVICE double sigmoid(double x) { return 1 / (1 + ::exp(-x)); }
+
+template <class T>
+TILEGEMM_DEVICE T silu(T x) {
+  return x * sigmoid(x);
+}
+
+// (1 + tanh(u)) / 2 is sigmoid(2u), which is cheaper and does not cancel.
+template <class T>
+TILEGEMM_DEVICE T gelu_tanh(T x) {
+  constexpr double kTwiceRootTwoOverPi = 1.5957691216057308;
+  return x * sigmoid(x * (T(kTwiceRootTwoOverPi) + T(kTwiceRootTwoOverPi * 0.044715) * x * x));
+}
+
+// Half the instructions of erff. The polynomial is a minimax fit to log2 of the normal tail
+// Phi(-|x|): that is then within 8e-8, and still falls to zero as |x| grows.
+TILEGEMM_DEVICE float gelu(float x) {
+  const float size = ::fabsf(x);
+  float exponent = -9.8911471e-7f;
+  exponent = ::fmaf(exponent, size, 1.75133609e-5f);
+  exponent = ::fmaf(exponent, size, -8.63573077e-5f);
+  exponent = ::fmaf(exponent, size, -3.61859391e-4f);
+  exponent = ::fmaf(exponent, size, 7.32853729e-3f);
+  exponent = ::fmaf(exponent, size, -5.26550561e-2f);
+  exponent = ::fmaf(exponent, size, -0.459165365f);
+  exponent = ::fmaf(exponent, size, -1.15110886f);
+  const float tail = arch::fast_exp2(::fmaf(exponent, size, -1.0f));
+  return x * (x > 0 ? 1 - tail : tail);
+}
+TILEGEMM_DEVICE double gelu(double x) {
+  constexpr double kRootHalf = 0.7071067811865476;
+  return 0.5 * x * ::erfc(-kRootHalf * x);
+}
+
+}  // namespace transforms
+
+// One branch for all the values, so the choice costs nothing per element.
+template <class T, int kCount>
+TILEGEMM_DEVICE void apply(Transform transform, Array<T, kCount>& values) {
+  switch (transform) {
+    case Transform::kNone: break;
+#define TILEGEMM_CASE(enumerator, name, complex)                                \
+  case Transform::enumerator:                                                   \
+    if constexpr (complex || !kIsComplex<T>) {                                  \
+      TILEGEMM_UNROLL                                                           \
+      for (int i = 0; i < kCount; ++i) values[i] = transforms::name(values[i]); \
+    }                                                                           \
+    break;
+      TILEGEMM_TRANSFORMS(TILEGEMM_CASE)
+#undef TILEGEMM_CASE
+  }
+}
+
+}  // namespace tilegemm::detail
