@@ -1,0 +1,36 @@
+// What a call may be. Sizes may be symbolic, so real and fake tensors pass the same checks.
+#pragma once
+
+#include <c10/core/SymIntArrayRef.h>
+
+#include "torch/call.h"
+
+namespace tilegemm::detail {
+
+struct Signature {
+  at::SymDimVector shape;   // Of the result.
+  ScalarType operand_type;  // What a and b are promoted to; a's own for float8.
+  ScalarType result_type;
+};
+
+// Raises an error that names the first wrong argument.
+Signature check(const Call& call);
+
+// The further rules of gemm_ that hold for fake tensors too.
+void check_in_place_shape(const Call& call, const Signature& signature);
+// Those that need addresses.
+void check_in_place_memory(const Call& call);
+
+// CPU tensors have no tiles to force.
+void check_tile_has_backend(const Call& call, bool has_backend);
+
+// The back end's name for a type, if it has one.
+std::optional<DType> to_dtype(ScalarType type);
+ScalarType to_scalar_type(DType type);
+// Such as "bfloat16".
+std::string python_name(ScalarType type);
+
+// For a symbolic size without a hint, false: it is then taken not to broadcast.
+inline bool is_one(const c10::SymInt& size) { return TORCH_GUARD_OR_FALSE(size.sym_eq(1)); }
+
+}  // namespace tilegemm::detail

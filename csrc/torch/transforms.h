@@ -1,0 +1,25 @@
+// The named transforms and their derivatives, as ATen expressions.
+#pragma once
+
+#include "torch/call.h"
+
+namespace tilegemm::detail {
+
+// float32 for narrower types, else the type itself.
+ScalarType wide_type(ScalarType type);
+
+// Like Tensor::to, but takes the real part where `type` is real.
+Tensor convert(const Tensor& tensor, ScalarType type);
+
+// In x's type, which the caller has widened.
+Tensor apply_transform(Transform transform, const Tensor& x);
+
+// The transform of a stored tensor: computed wide, and rounded to the tensor's own type.
+// Types with no infinity saturate.
+Tensor transformed_operand(Transform transform, const Tensor& x);
+
+// The transform's derivative at x times a tangent, or its adjoint times a gradient; computed wide.
+Tensor push_forward(Transform transform, const Tensor& x, const Tensor& tangent);
+Tensor pull_back(Transform transform, const Tensor& x, const Tensor& gradient);
+
+}  // namespace tilegemm::detail

@@ -1,0 +1,156 @@
+"""Loads the binding, and gives its ops types and docstrings."""
+
+import torch
+from torch import Tensor
+
+from . import _library
+
+_library.load_binding()
+
+ops = torch.ops.tilegemm
+_gemm = ops.gemm.default
+_gemm_in_place = ops.gemm_.default
+_grouped_gemm = ops.grouped_gemm.default
+
+# Holds every registration made from Python.
+library = torch.library.Library("tilegemm", "FRAGMENT")
+library.impl("_provide_kernels", _library.provide_kernels, "CompositeExplicitAutograd")
+
+
+def gemm(
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None = None,
+    alpha: complex = 1,
+    beta: complex = 1,
+    bias: Tensor | None = None,
+    a_scale: Tensor | None = None,
+    b_scale: Tensor | None = None,
+    *,
+    activation: str | None = None,
+    a_transform: str | None = None,
+    b_transform: str | None = None,
+    c_transform: str | None = None,
+    out_dtype: torch.dtype | None = None,
+    precision: str | None = None,
+    batch_invariant: bool = False,
+    tile: str | None = None,
+) -> Tensor:
+    """A matrix product with a fused epilogue, as a new contiguous tensor:
+
+        activation(alpha * a_scale * b_scale * (a_transform(a) @ b_transform(b))
+                   + beta * c_transform(c) + bias)
+
+    Sums and the epilogue stay in float32, or wider where the operands are, and the result is
+    rounded once. Differentiable in `a`, `b`, `c` and `bias`.
+
+    Args:
+        a: `(..., M, K)` or `(K,)`, with any strides. Shapes broadcast as in `torch.matmul`.
+        b: `(..., K, N)` or `(K,)`.
+        c: Broadcasts to the result. Not read if `beta` is 0.
+        alpha: If 0, `a` and `b` are not read.
+        beta: The factor of `c`.
+        bias: `(N,)`.
+        a_scale: float32; one element, or broadcastable to `(..., M, 1)`.
+        b_scale: float32; one element, or broadcastable to `(..., 1, N)`.
+        activation: "neg", "conj", "abs", "square", "relu", "gelu", "gelu_tanh", "silu", "tanh"
+            or "sigmoid". Complex values take only "neg", "conj" and "square".
+        a_transform: One of the same names. The transformed operand is rounded to its own type.
+        b_transform: Likewise for `b`.
+        c_transform: Likewise for `c`.
+        out_dtype: By default the operands' type; int32 for int8; bfloat16 for float8 and for
+            int8 with a scale.
+        precision: For float32: "ieee" (plain FMA), "split" (tensor cores, about as accurate) or
+            "tf32". None follows PyTorch's matmul precision setting.
+        batch_invariant: A row's bits depend on no other row or matrix of the call.
+        tile: Forces a tile from `tiles()`, or a `Plan.plan`.
+    """
+    result: Tensor = _gemm(
+        a,
+        b,
+        c,
+        alpha,
+        beta,
+        bias,
+        a_scale,
+        b_scale,
+        activation=activation,
+        a_transform=a_transform,
+        b_transform=b_transform,
+        c_transform=c_transform,
+        out_dtype=out_dtype,
+        precision=precision,
+        batch_invariant=batch_invariant,
+        tile=tile,
+    )
+    return result
+
+
+def gemm_(
+    c: Tensor,
+    a: Tensor,
+    b: Tensor,
+    alpha: complex = 1,
+    beta: complex = 1,
+    bias: Tensor | None = None,
+    a_scale: Tensor | None = None,
+    b_scale: Tensor | None = None,
+    *,
+    activation: str | None = None,
+    a_transform: str | None = None,
+    b_transform: str | None = None,
+    c_transform: str | None = None,
+    precision: str | None = None,
+    batch_invariant: bool = False,
+    tile: str | None = None,
+) -> None:
+    """`gemm`, written into `c` in `c`'s type. By default that is `c += a @ b`.
+
+    `c` has the result's full shape, and overlaps neither itself nor another input. The op is not
+    differentiable, and ignores autocast.
+    """
+    _gemm_in_place(
+        c,
+        a,
+        b,
+        alpha,
+        beta,
+        bias,
+        a_scale,
+        b_scale,
+        activation=activation,
+        a_transform=a_transform,
+        b_transform=b_transform,
+        c_transform=c_transform,
+        precision=precision,
+        batch_invariant=batch_invariant,
+        tile=tile,
+    )
+
+
+def grouped_gemm(
+    a: Tensor,
+    b: Tensor,
+    offsets: Tensor,
+    bias: Tensor | None = None,
+    *,
+    activation: str | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """One product per group, in one launch, as in a mixture-of-experts layer.
+
+    `offsets` cuts the axis T into G groups of any size, in one of two forms:
+
+        (T, K) x (G, K, N) -> (T, N)     rows past the last end are zero
+        (M, T) x (T, N) -> (G, M, N)
+
+    Args:
+        a: `(T, K)` or `(M, T)`.
+        b: `(G, K, N)` or `(T, N)`.
+        offsets: `(G,)` group ends, int32 or int64, on the device. The host never reads them.
+        bias: `(G, N)`, in the first form only.
+        activation: As in `gemm`.
+        out_dtype: As in `gemm`.
+    """
+    result: Tensor = _grouped_gemm(a, b, offsets, bias, activation=activation, out_dtype=out_dtype)
+    return result
