@@ -15,8 +15,9 @@ import torch
 
 from ._build import Binding, BuildError, Kernels, Library, build, request, store, targets
 from ._build.driver import say
-from ._build.recipes import DEFAULT_SPEC
+from ._build.recipes import DEFAULT_SPEC, digest
 from ._paths import CSRC, INSTALLED_LIBRARIES
+from ._tuning import TuningFile
 
 _COMMANDS_THAT_MULTIPLY = {"bench", "check", "tune"}
 
@@ -49,6 +50,19 @@ def load_binding() -> Library:
 def provide_kernels(device: int) -> None:
     """The binding calls this when a GPU is first used, from any thread."""
     torch.ops.tilegemm._load_backend(str(kernels_for(targets.of_device(device)).path))
+    if file := tuning_file(device):
+        file.apply(torch.device("cuda", device))
+
+
+def tuning_file(device: int) -> TuningFile | None:
+    kernels = kernels_for(targets.of_device(device))
+    properties = torch.cuda.get_device_properties(device)
+    # A slice of a card has the card's name, but not its multiprocessors.
+    gpu = f"{properties.name}, {properties.multi_processor_count}"
+    build_digest = digest(
+        kernels.sources, kernels.spec, kernels.selection, kernels.sample, kernels.flags
+    )
+    return TuningFile.from_environment(gpu, build_digest)
 
 
 def include_dir() -> Path:

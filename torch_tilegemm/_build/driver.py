@@ -134,7 +134,7 @@ def _run_worker(job: Job, work: Path, jobs: int, recipe: Binding | Kernels) -> P
 
 
 def _ptxas_notes(job: Job, work: Path) -> Iterator[str]:
-    """Each of these costs a tensor-core kernel much of its speed, and is no error to the compiler."""
+    """Each costs a tensor-core kernel much of its speed, and is no error to the compiler."""
     for source in job.sources:
         if source.suffix == ".cu":
             log = (work / "logs" / f"{source.name}.log").read_text(errors="replace")

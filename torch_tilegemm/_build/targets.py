@@ -60,7 +60,7 @@ def from_environment() -> list[str]:
 
 
 def supported(wanted: Collection[str], known: Collection[str]) -> tuple[str, ...]:
-    """Drops what the spec has no tiles for, since container images list old GPUs beside new ones."""
+    """Drops what the spec has no tiles for, as container images list old GPUs beside new."""
     vendors = set(map(vendor_of, wanted))
     if len(vendors) > 1:
         raise BuildError(f"one library can't serve both NVIDIA and AMD: {', '.join(wanted)}")

@@ -1,0 +1,215 @@
+"""The built-in suites, and shapes as users give them: on the command line or in a CSV file."""
+
+import csv
+import dataclasses
+import math
+import random
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+DTYPES = {
+    name: getattr(torch, name)
+    for name in (
+        *("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
+        *("int8", "float8_e4m3fn", "float8_e5m2"),
+    )
+} | {"tf32": torch.float32}
+LAYOUTS = ("nn", "nt", "tn", "tt")
+ACTIVATIONS = {
+    "bias": None,
+    "bias_relu": "relu",
+    "bias_gelu": "gelu_tanh",  # The form that cuBLASLt fuses.
+    "bias_gelu_erf": "gelu",
+    "bias_silu": "silu",
+}
+SCALED = ("tensor_scales", "row_scales")
+EPILOGUES = ("none", "alpha_beta", *ACTIVATIONS, "accumulate_fp32", *SCALED)
+
+_ALIASES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
+_MAX_FILE_BYTES = 1 << 22
+_MAX_EXTENT = 1 << 40
+
+
+@dataclass(frozen=True)
+class Shape:
+    """(m, k) @ (k, n), `batch` times. In the `grouped` suite, `batch` counts the groups."""
+
+    m: int
+    n: int
+    k: int
+    batch: int = 1
+    dtype: str = "bfloat16"
+    layout: str = "nt"  # A letter each for a and b: n is row-major, t a transposed view.
+    epilogue: str = "none"
+    suite: str = "custom"
+    name: str = ""
+
+    def __post_init__(self) -> None:
+        for field, choices in (("dtype", DTYPES), ("layout", LAYOUTS), ("epilogue", EPILOGUES)):
+            if (value := getattr(self, field)) not in choices:
+                raise ValueError(f"{field} is {value!r}, but must be one of {', '.join(choices)}")
+        if self.epilogue not in self._epilogues():
+            what = "grouped" if self.grouped else self.dtype
+            choices = self._epilogues()
+            raise ValueError(
+                f"epilogue is {self.epilogue!r}, but {what} takes {', '.join(choices)}"
+            )
+
+    def _epilogues(self) -> Collection[str]:
+        dtype = DTYPES[self.dtype]
+        if self.grouped:
+            return ("none",)
+        if dtype.itemsize == 1:
+            return ("none", *SCALED)
+        if dtype.is_complex:
+            return ("none", "alpha_beta", "bias")
+        return [name for name in EPILOGUES if name != "accumulate_fp32" or dtype.itemsize == 2]
+
+    @property
+    def grouped(self) -> bool:
+        return self.suite == "grouped"
+
+    @property
+    def flops(self) -> int:
+        per_product = 8 if DTYPES[self.dtype].is_complex else 2
+        return per_product * self.m * self.n * self.k * (1 if self.grouped else self.batch)
+
+    @property
+    def extents(self) -> str:
+        return f"{self.batch}x" * (self.batch > 1) + f"{self.m}x{self.n}x{self.k}"
+
+    def __str__(self) -> str:
+        epilogue = "" if self.epilogue == "none" else self.epilogue
+        return " ".join(filter(None, (self.extents, self.dtype, self.layout, epilogue)))
+
+
+def suites() -> dict[str, list[Shape]]:
+    by_suite: dict[str, list[Shape]] = {}
+    for shape in (*read_csv(Path(__file__).with_name("shapes.csv")), *_random_shapes()):
+        by_suite.setdefault(shape.suite, []).append(shape)
+    return by_suite
+
+
+def _random_shapes() -> Iterator[Shape]:
+    """300 log-uniform shapes from 8 to 10,000, half of them rounded to multiples of 64."""
+    generator = random.Random(0)
+    for suite, step in (("random-aligned", 64), ("random-ragged", 1)):
+        for index in range(150):
+            extents = (8 * math.exp(generator.random() * math.log(10_000 / 8)) for _ in "mnk")
+            m, n, k = (step * max(1, round(extent / step)) for extent in extents)
+            yield Shape(m, n, k, layout=LAYOUTS[index % 4], suite=suite)
+
+
+def resolve(words: Iterable[str], defaults: Mapping[str, str]) -> list[Shape]:
+    """Each word is a suite, MxNxK, BxMxNxK or a CSV file. `defaults` fill in what those omit."""
+    built_in = suites()
+    groups = built_in | {
+        "random": built_in["random-aligned"] + built_in["random-ragged"],
+        "all": [s for name, shapes in built_in.items() if "random" not in name for s in shapes],
+    }
+    shapes = []
+    for word in words:
+        if word.lower() in groups:
+            shapes += groups[word.lower()]
+        elif re.fullmatch(r"\d+(x\d+){2,3}", word.lower()):
+            extents = zip(("k", "n", "m", "batch"), word.lower().split("x")[::-1], strict=False)
+            shapes.append(_parse({**defaults, **dict(extents)}))
+        elif Path(word).exists():
+            shapes += read_csv(Path(word), defaults)
+        else:
+            raise ValueError(
+                f"{word!r} is neither MxNxK, nor a file, nor one of the suites: {', '.join(groups)}"
+            )
+    return shapes
+
+
+def read_csv(path: Path, defaults: Mapping[str, str] | None = None) -> list[Shape]:
+    """The header names the columns, of which only m, n and k are required."""
+    shapes: list[Shape] = []
+    header: list[str] = []
+    delimiter = ","
+    for number, line in enumerate(_read_text(path).splitlines(), start=1):
+        if not line.strip(' \t,;"') or line.lstrip(' \t"').startswith("#"):
+            continue
+        try:
+            if not header:
+                delimiter = max(",;\t", key=line.count)
+                header = _parse_header(_cells(line, delimiter))
+            else:
+                shapes.append(_parse({**(defaults or {}), **_row(header, _cells(line, delimiter))}))
+        except (ValueError, csv.Error) as error:
+            raise ValueError(f"{path}:{number}: {error}") from None
+    if not shapes:
+        raise ValueError(f"{path}: lists no shapes")
+    return shapes
+
+
+def _read_text(path: Path) -> str:
+    with path.open("rb") as file:
+        content = file.read(_MAX_FILE_BYTES + 1)
+    if len(content) > _MAX_FILE_BYTES:
+        raise ValueError(f"{path}: is larger than the limit of {_MAX_FILE_BYTES >> 20} MB")
+    try:
+        return content.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise ValueError(f"{path}: is not UTF-8 text; save it as 'CSV UTF-8'") from None
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    (cells,) = csv.reader([line], delimiter=delimiter, skipinitialspace=True, strict=True)
+    cells[-1] = re.sub(r"\s+#.*", "", cells[-1])
+    return [cell.strip() for cell in cells]
+
+
+def _parse_header(cells: list[str]) -> list[str]:
+    header = [cell.lower() for cell in cells]
+    known = [field.name for field in dataclasses.fields(Shape)]
+    if missing := [name for name in "mnk" if name not in header]:
+        raise ValueError(
+            f"the first row must name the columns, and lacks {', '.join(missing)}; "
+            "start a title or a comment with #"
+        )
+    for name in filter(None, header):
+        if name not in known:
+            raise ValueError(f"unknown column {name!r}; the columns are {', '.join(known)}")
+        if header.count(name) > 1:
+            raise ValueError(f"column {name!r} is repeated")
+    return header
+
+
+def _row(header: list[str], cells: list[str]) -> dict[str, str]:
+    named = header + [""] * (len(cells) - len(header))
+    if any(named[len(cells) :]):
+        raise ValueError(f"has {len(cells)} values, but the header has {len(header)}")
+    row = {name: cell for name, cell in zip(named, cells, strict=False) if cell}
+    if "" in row:
+        raise ValueError(f"the value {row['']!r} is in no named column")
+    return row
+
+
+def _parse(row: Mapping[str, str]) -> Shape:
+    def extent(name: str, default: str = "") -> int:
+        text = row.get(name, default)
+        match = re.fullmatch(r"([0-9]{1,13})(\.00?)?", text)
+        if not match or not 0 < int(match[1]) <= _MAX_EXTENT:
+            raise ValueError(
+                f"{name} is {text!r}, but must be a whole number from 1 to 2^40, in plain digits"
+            )
+        return int(match[1])
+
+    words = {key: row[key].lower() for key in row.keys() & {"dtype", "layout", "epilogue", "suite"}}
+    if "dtype" in words:
+        dtype = words["dtype"].removeprefix("torch.")
+        words["dtype"] = _ALIASES.get(dtype, dtype)
+    return Shape(
+        extent("m"),
+        extent("n"),
+        extent("k"),
+        extent("batch", "1"),
+        name=row.get("name", ""),
+        **words,
+    )

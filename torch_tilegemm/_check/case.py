@@ -1,0 +1,83 @@
+"""One call of an op, as plain values. Its repr is the code that makes it again."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+TENSORS = ("a", "b", "c", "bias", "a_scale", "b_scale")
+
+
+def _short_repr(record: Any) -> str:
+    fields = ((field, getattr(record, field.name)) for field in dataclasses.fields(record))
+    given = (f"{field.name}={value!r}" for field, value in fields if value != field.default)
+    return f"{type(record).__name__}({', '.join(given)})"
+
+
+@dataclass(frozen=True, repr=False)
+class View:
+    """How a tensor lies in memory."""
+
+    dtype: torch.dtype
+    size: tuple[int, ...]
+    stride: tuple[int, ...]
+    offset: int = 0  # Elements past an aligned address.
+    conjugated: bool = False
+    negated: bool = False
+
+    __repr__ = _short_repr
+
+    @property
+    def span(self) -> int:
+        """Elements from the first to the last."""
+        reach = sum(
+            (size - 1) * stride for size, stride in zip(self.size, self.stride, strict=True)
+        )
+        return 0 if 0 in self.size else reach + 1
+
+    def of(self, memory: torch.Tensor, start: int = 0) -> torch.Tensor:
+        tensor = memory.as_strided(self.size, self.stride, start + self.offset)
+        tensor = tensor.conj() if self.conjugated else tensor
+        return torch._neg_view(tensor) if self.negated else tensor
+
+
+@dataclass(frozen=True, repr=False)
+class Case:
+    a: View
+    b: View
+    c: View | None = None
+    bias: View | None = None
+    a_scale: View | None = None
+    b_scale: View | None = None
+    alpha: complex = 1
+    beta: complex = 1
+    activation: str | None = None
+    a_transform: str | None = None
+    b_transform: str | None = None
+    c_transform: str | None = None
+    out_dtype: torch.dtype | None = None
+    precision: str | None = None
+    batch_invariant: bool = False
+    tile: str | None = None
+    in_place: bool = False  # gemm_, into c.
+    offsets: View | None = None  # With `ends`, this makes it a grouped_gemm.
+    ends: tuple[int, ...] = ()
+    # "integers" are small enough for exact sums, "special" adds a NaN and an infinity to those.
+    data: str = "integers"
+    guarded: bool = True  # Otherwise each tensor ends with its memory, for the sanitizers.
+    seed: int = 0
+
+    __repr__ = _short_repr
+
+    def views(self) -> dict[str, View]:
+        return {name: view for name in TENSORS if (view := getattr(self, name))}
+
+    def options(self) -> dict[str, Any]:
+        """The arguments that are not tensors, for `gemm` or `grouped_gemm`."""
+        names = ["activation"]
+        if not self.offsets:
+            names += ["alpha", "beta", "a_transform", "b_transform", "c_transform"]
+            names += ["precision", "batch_invariant", "tile"]
+        out_dtype = self.c.dtype if self.c and self.in_place else self.out_dtype
+        return {name: getattr(self, name) for name in names} | {"out_dtype": out_dtype}

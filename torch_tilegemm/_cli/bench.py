@@ -1,0 +1,63 @@
+"""Times shapes beside stock PyTorch."""
+
+import argparse
+import importlib.util
+import sys
+from pathlib import Path
+
+from .._bench import measure, report
+from .._bench.workload import Workload
+from . import _options
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    _options.add_shapes(parser, "*")
+    _options.add_device(parser)
+    add = parser.add_argument
+    add("--tile", help="force a tile, or a plan as `explain` prints it")
+    add("--batch-invariant", action="store_true")
+    add("--seconds", type=_options.seconds, default=0.06, help="of timing per shape (%(default)s)")
+    add("--max-autotune", action="store_true", help="also time torch.compile's best; slow")
+    add("--host", action="store_true", help="time what a call costs the host, beside torch.mm")
+    add("--json", type=Path, metavar="FILE")
+    add("--plot", type=Path, metavar="FILE", help="a .png, .svg or .pdf; needs matplotlib")
+
+
+def run(args: argparse.Namespace) -> int:
+    device = _options.device(args)
+    if not args.shapes and not args.host:
+        args.shapes = ["all"] if device.type == "cuda" else ["256x256x256"]
+    shapes = _options.chosen_shapes(args)
+    if args.plot and args.plot.suffix.lower() not in {".png", ".svg", ".pdf"}:
+        raise ValueError(f"--plot is '{args.plot}', but must end in .png, .svg or .pdf")
+    if args.plot and not importlib.util.find_spec("matplotlib"):
+        raise ValueError(f"--plot needs matplotlib: {sys.executable} -m pip install matplotlib")
+    if (args.tile or args.batch_invariant) and any(shape.grouped for shape in shapes):
+        raise ValueError("grouped shapes take neither --tile nor --batch-invariant")
+
+    machine = report.describe_machine(device)
+    print(
+        f"{machine['device']}, torch {machine['torch']}. A ratio above 1 means faster than stock."
+    )
+    if device.type == "cpu":
+        print("CPU tensors run on plain ATen, so these times say nothing of the kernels.")
+    labels = [f"{shape.name} {shape}".strip() for shape in shapes]
+    table, results = report.Table(labels), []
+    for label, shape in zip(labels, shapes, strict=True):
+        options = {"precision": args.precision, "batch_invariant": args.batch_invariant}
+        workload = Workload(shape, device, **options)
+        results.append(measure.measure(workload, args.seconds, args.tile, args.max_autotune))
+        table.print(label, results[-1])
+    if len(results) > 1:
+        report.print_summary(results)
+
+    host = measure.host_overhead(device) if args.host else {}
+    for name, times in host.items():
+        print(f"host time, {name}:", ", ".join(f"{k} {v * 1e6:.1f} us" for k, v in times.items()))
+    if args.json:
+        report.write_json(args.json, machine, results, host)
+    if args.plot:
+        report.plot(args.plot, machine, results)
+    if failures := sum(bool(result.error) for result in results):
+        print(f"error: {failures} of {len(results)} shapes failed", file=sys.stderr)
+    return int(failures > 0)
