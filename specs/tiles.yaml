@@ -27,6 +27,11 @@ distributions:
   warp_raked: {rows: [wave, register, lane], columns: [register, lane, vector]}
   thread_raked: {rows: [thread, register], columns: [register, thread, vector]}
 
+  # Reads of an AMD atom's operands, as M or N by one step of K. A lane's rows are 16 apart, or are
+  # neighbours, which lets one read fetch several where M or N is the contiguous axis.
+  spread_rows: {rows: [wave, register, {lane: 16, stride: 1}], columns: [lane, vector]}
+  adjacent_rows: {rows: [wave, {lane: 16, stride: 1}, register], columns: [lane, vector]}
+
 tiles:
   # Plain FMA: every type, any strides, both vendors.
   - name: fma_f32_64x128
@@ -217,3 +222,108 @@ tiles:
   # TMA and wgmma: Hopper.
 
   # MFMA and WMMA: AMD.
+  - &mfma
+    name: mfma_128x64
+    family: mfma
+    architectures: [gfx90a, gfx942]
+    types: [float16, bfloat16]
+    block: [128, 64, 64]
+    wave: [64, 32]
+    atom: m16n16k16
+    stages: 1
+    copy: block_raked
+    k_major: {read: spread_rows, swizzle: xor}
+    mn_major: {read: adjacent_rows, swizzle: lane_groups}
+
+  - <<: *mfma
+    name: mfma_256x128
+    block: [256, 128, 64]
+    wave: [128, 64]
+
+  - <<: *mfma
+    name: mfma_16x128
+    block: [16, 128, 128]
+    wave: [16, 32]
+    copy: warp_raked
+
+  - &mfma_f32
+    <<: *mfma
+    name: mfma_f32_128x64
+    types: [float32]
+    block: [128, 64, 32]
+    atom: m16n16k4_f32
+
+  - &mfma_f64
+    <<: *mfma
+    name: mfma_f64_64x64
+    types: [float64]
+    block: [64, 64, 16]
+    wave: [32, 32]
+    atom: m16n16k4_f64
+    stages: 2
+
+  # gfx950 has 64 banks, so its swizzles differ, and room for two stages.
+  - &mfma950
+    <<: *mfma
+    name: mfma950_128x128
+    architectures: [gfx950]
+    block: [128, 128, 64]
+    wave: [64, 64]
+    atom: m16n16k32
+    stages: 2
+
+  - <<: *mfma950
+    name: mfma950_256x256
+    block: [256, 256, 64]
+    wave: [128, 64]
+
+  - <<: *mfma950
+    name: mfma950_16x128
+    block: [16, 128, 128]
+    wave: [16, 32]
+    copy: warp_raked
+
+  - <<: *mfma_f32
+    name: mfma950_f32_128x64
+    architectures: [gfx950]
+    stages: 2
+
+  - <<: *mfma_f64
+    name: mfma950_f64_64x64
+    architectures: [gfx950]
+
+  - &wmma11
+    <<: *mfma
+    name: wmma11_64x64
+    family: wmma
+    architectures: [gfx1100]
+    block: [64, 64, 32]
+    wave: [32, 32]
+    atom: m16n16k16_gfx11
+    stages: 2
+
+  - <<: *wmma11
+    name: wmma11_128x128
+    block: [128, 128, 32]
+    wave: [64, 32]
+
+  - <<: *wmma11
+    name: wmma11_16x64
+    block: [16, 64, 64]
+    wave: [16, 32]
+
+  - &wmma12
+    <<: *wmma11
+    name: wmma12_64x64
+    architectures: [gfx1201]
+    atom: m16n16k16_gfx12
+
+  - <<: *wmma12
+    name: wmma12_128x128
+    block: [128, 128, 32]
+    wave: [64, 32]
+
+  - <<: *wmma12
+    name: wmma12_16x64
+    block: [16, 64, 64]
+    wave: [16, 32]

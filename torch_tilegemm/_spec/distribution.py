@@ -33,6 +33,10 @@ class Factor:
     stride: int
 
 
+def axis_cpp(factors: tuple[Factor, ...]) -> str:
+    return f"Axis<{', '.join(f'{f.owner.title()}<{f.extent}, {f.stride}>' for f in factors)}>"
+
+
 @dataclass(frozen=True)
 class Distribution:
     rows: tuple[Factor, ...]  # Outermost first.
@@ -49,12 +53,8 @@ class Distribution:
     @property
     def vector(self) -> int:
         """How many consecutive registers hold consecutive columns."""
-        run = 1
-        for factor in reversed(self.columns):
-            if factor.owner != "register" or factor.stride != run:
-                break
-            run *= factor.extent
-        return run
+        last = self.columns[-1] if self.columns else None
+        return last.extent if last and (last.owner, last.stride) == ("register", 1) else 1
 
     def element(self, thread: int, register: int, wave_size: int) -> tuple[int, int]:
         wave, lane = divmod(thread, wave_size)
@@ -68,15 +68,16 @@ class Distribution:
 
         return coordinate(self.rows), coordinate(self.columns)
 
-    def transposed(self) -> Distribution:
-        return Distribution(self.columns, self.rows)
+    def repeated(self, shape: tuple[int, int]) -> Distribution:
+        """Covers a larger tile with copies of this one, in further registers."""
+        down, across = (whole // part for whole, part in zip(shape, self.shape, strict=True))
+        registers = self.count("register")
+        rows = (Factor("register", down, registers * across),) * (down > 1)
+        columns = (Factor("register", across, registers),) * (across > 1)
+        return Distribution(rows + self.rows, columns + self.columns)
 
     def cpp(self) -> str:
-        def axis(factors: tuple[Factor, ...]) -> str:
-            listed = ", ".join(f"{f.owner.title()}<{f.extent}, {f.stride}>" for f in factors)
-            return f"Axis<{listed or 'Register<1, 1>'}>"
-
-        return f"Distribution<{axis(self.rows)}, {axis(self.columns)}>"
+        return f"Distribution<{axis_cpp(self.rows)}, {axis_cpp(self.columns)}>"
 
     def __str__(self) -> str:
         def axis(factors: tuple[Factor, ...]) -> str:

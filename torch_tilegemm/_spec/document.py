@@ -209,6 +209,11 @@ def read_document(path: Path) -> Value:
             data = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise SpecError(path, None, f"can't be read: {error.strerror}") from None
+    return parse_document(data, path)
+
+
+def parse_document(data: bytes, path: Path) -> Value:
+    """`path` is what messages call the source."""
     if len(data) > MAX_BYTES:
         raise SpecError(path, None, f"larger than the limit of {MAX_BYTES // 1024} KiB")
     try:

@@ -13,10 +13,10 @@ SWIZZLES = ("xor", "none")
 
 @dataclass(frozen=True)
 class SharedLayout:
-    """A row-major tile whose chunks are permuted within each line.
+    """A row-major tile, cut into lines: chunk c of line l is stored at chunk c ^ (l % period).
 
-    A line is the fewest whole rows that cover every bank. With the XOR swizzle, chunk i of line j
-    is stored at chunk i ^ (j % chunks per line), so that a column spreads over the banks.
+    With "xor", a line is the fewest rows that cover every bank, and the period its chunks. With
+    "lane_groups", a line is `group_rows` rows, and the period the chunks that cover every bank.
     """
 
     rows: int
@@ -26,20 +26,21 @@ class SharedLayout:
     swizzle: str
     chunk_bytes: int = VECTOR_BYTES
     padding_bytes: int = 0  # After each row.
+    group_rows: int = 1
 
     def __post_init__(self) -> None:
         require(
             self.row_bytes % self.chunk_bytes == 0,
             f"a row of {self.row_bytes} bytes is no multiple of {self.chunk_bytes}",
         )
-        if self.swizzle == "xor":
+        if self.period > 1:
             require(
                 self.row_bytes.bit_count() == 1,
-                f"the XOR swizzle needs rows of a power of two bytes, not {self.row_bytes}",
+                f"a swizzle needs rows of a power of two bytes, not {self.row_bytes}",
             )
             require(
                 self.size_bytes % self.line_bytes == 0,
-                f"the XOR swizzle needs whole lines of {self.line_bytes} bytes, but a tile of "
+                f"the swizzle needs whole lines of {self.line_bytes} bytes, but a tile of "
                 f"{self.rows} x {self.columns} has {self.size_bytes}",
             )
 
@@ -48,20 +49,30 @@ class SharedLayout:
         return self.columns * self.element_bytes
 
     @property
-    def line_bytes(self) -> int:
-        return max(self.row_bytes, self.banks * BANK_BYTES)
-
-    @property
     def size_bytes(self) -> int:
         return self.rows * (self.row_bytes + self.padding_bytes)
+
+    @property
+    def line_bytes(self) -> int:
+        return max(self.group_rows * self.row_bytes, self.banks * BANK_BYTES)
+
+    @property
+    def period(self) -> int:
+        spans = {"xor": self.line_bytes, "lane_groups": self.banks * BANK_BYTES, "none": 0}
+        return max(1, spans[self.swizzle] // self.chunk_bytes)
 
     def address(self, row: int, column: int) -> int:
         """The byte offset of an element."""
         offset = row * (self.row_bytes + self.padding_bytes) + column * self.element_bytes
-        if self.swizzle == "none":
-            return offset
-        line = offset // self.line_bytes
-        return offset ^ (line % (self.line_bytes // self.chunk_bytes) * self.chunk_bytes)
+        return offset ^ (offset // self.line_bytes % self.period * self.chunk_bytes)
+
+    def cpp(self) -> str:
+        """The swizzle, as csrc/tile/swizzle.h spells it."""
+        if self.period == 1:
+            return "NoSwizzle"
+        if self.swizzle == "xor":
+            return f"XorSwizzle<{self.row_bytes}, {self.banks}, {self.chunk_bytes}>"
+        return f"LineSwizzle<{self.line_bytes}, {self.period}, {self.chunk_bytes}>"
 
 
 @dataclass(frozen=True)
@@ -72,7 +83,7 @@ class Operand:
     major: str  # The contiguous axis: "k", or "mn" for the other one.
     layout: SharedLayout
     copy: Distribution  # From global to shared memory.
-    read: Distribution | None = None  # From shared memory to the matrix instruction.
+    read: Distribution | None = None  # To the matrix instruction; repeats to cover the tile.
     ldmatrix: bool = False  # Whether `read` gives the rows that lanes point ldmatrix at.
 
     @property
@@ -82,7 +93,7 @@ class Operand:
 
 
 def fit_copy(pattern: Pattern, layout: SharedLayout, threads: int, wave_size: int) -> Distribution:
-    """Fits a pattern that moves 16 bytes at a time. A small tile leaves some threads copies."""
+    """Fits a pattern that moves 16 bytes at a time."""
     vector = VECTOR_BYTES // layout.element_bytes
     require(threads % wave_size == 0, f"its {threads} threads are no whole number of waves")
     shape = layout.rows, layout.columns

@@ -1,9 +1,10 @@
 """One module for each kernel family: its keys, its checks, its derived numbers and its config."""
 
 from ..tile import Tile
+from .amd import MfmaTile, WmmaTile
 from .fma import FmaTile
 from .mma import MmaTile
 from .wgmma import WgmmaTile
 
-_CLASSES: tuple[type[Tile], ...] = (FmaTile, MmaTile, WgmmaTile)
+_CLASSES: tuple[type[Tile], ...] = (FmaTile, MmaTile, WgmmaTile, MfmaTile, WmmaTile)
 FAMILIES = {tile_class.family: tile_class for tile_class in _CLASSES}

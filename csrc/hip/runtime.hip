@@ -1,0 +1,48 @@
+#include "hip/runtime.h"
+
+#include <stdexcept>
+#include <string>
+
+namespace tilegemm::detail {
+namespace {
+
+void check(hipError_t status, const char* action) {
+  if (status == hipSuccess) return;
+  (void)hipGetLastError();  // Or the next call, ours or PyTorch's, would report it again.
+  throw std::runtime_error(std::string("tilegemm: ") + action +
+                           " failed: " + hipGetErrorString(status));
+}
+
+}  // namespace
+
+Device query_device(int device) {
+  hipDeviceProp_t properties;
+  check(hipGetDeviceProperties(&properties, device), "reading the GPU's properties");
+  const std::string target = properties.gcnArchName;  // Such as "gfx942:sramecc+:xnack-".
+  const double memory_gigahertz = properties.memoryClockRate * 1e-6;
+  return {
+      .architecture = target.substr(0, target.find(':')),
+      .multiprocessors = properties.multiProcessorCount,
+      .shared_bytes = static_cast<int>(properties.sharedMemPerBlock),
+      .l2_bytes = properties.l2CacheSize,
+      .gigahertz = properties.clockRate * 1e-6,
+      .gigabytes_per_second = 2 * memory_gigahertz * properties.memoryBusWidth / 8,
+  };
+}
+
+void zero_memory(void* data, int64_t bytes, const Stream& stream) {
+  check(hipMemsetAsync(data, 0, bytes, static_cast<hipStream_t>(stream.handle)),
+        "clearing scratch");
+}
+
+void launch_entry(const void* entry, int64_t blocks, int threads, int shared_bytes,
+                  const Stream& stream, const void* params) {
+  // A grid's size is counted in threads, in 32 bits. Blocks take work until none is left.
+  const auto grid = static_cast<unsigned>(smaller<int64_t>(blocks, UINT32_MAX / threads));
+  void* arguments[] = {const_cast<void*>(params)};
+  check(hipLaunchKernel(entry, dim3(grid), dim3(threads), arguments, shared_bytes,
+                        static_cast<hipStream_t>(stream.handle)),
+        "launching a kernel");
+}
+
+}  // namespace tilegemm::detail
