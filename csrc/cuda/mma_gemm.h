@@ -79,9 +79,9 @@ struct MmaKernel {
       Registers<float, 4, kRowOfAtoms, 1> partial = {};
       TILEGEMM_UNROLL
       for (int term = 0; term < 6; ++term) {
-        const auto column = get_run<4>(b[kPartOfB[term]], 4 * n);
-        gemm<typename Tiling::Atom>(reshape<8, kRowOfAtoms>(a[kPartOfA[term]]),
-                                    reshape<4, 1>(column), partial);
+        gemm<typename Tiling::Atom>(
+            reshape<8, kRowOfAtoms>(a[kPartOfA[term]]),
+            tile<4, 1>(reshape<4, Tiling::kRepeatsN>(b[kPartOfB[term]]), 0, n), partial);
       }
       TILEGEMM_UNROLL
       for (int i = 0; i < partial.kSize; ++i) sums[n * partial.kSize + i] += partial[i];
@@ -103,7 +103,7 @@ struct MmaKernel {
     const Panel a = panel_of_a(launch, item);
     const Panel b = panel_of_b(launch, item);
     const int64_t k_tiles = ceil_div(a.depth, kBlockK);
-    const auto fetch = [&](int64_t k_tile, int stage) {
+    const auto fetch = [&](int64_t k_tile, int stage) TILEGEMM_INLINE_LAMBDA {
       if (k_tile < k_tiles) {
         stages[stage].a.fetch(a, launch.a_plane_stride, k_tile);
         stages[stage].b.fetch(b, launch.b_plane_stride, k_tile);
@@ -170,7 +170,7 @@ struct MmaKernel {
     WorkQueue queue(launch, kBlockM, kBlockN, arch::block_index(), arch::block_count());
     for (WorkItem item; queue.next(item);) {
       Sums sums = {};
-      with_listed_type<kStoredTypes>(launch.a.type, [&](auto tag) {
+      with_listed_type<kStoredTypes>(launch.a.type, [&](auto tag) TILEGEMM_INLINE_LAMBDA {
         choose_orders<typename decltype(tag)::Type>(launch, item, sums);
       });
       finish_tile<kThreads, kSharedBytes>(launch, item, sums);

@@ -63,7 +63,7 @@ struct FmaKernel {
     }
 
     static TILEGEMM_DEVICE void fetch(const Panel& panel, DType type, int64_t k_tile, Tile& stage) {
-      with_listed_type<Config::kTypes>(type, [&](auto tag) {
+      with_listed_type<Config::kTypes>(type, [&](auto tag) TILEGEMM_INLINE_LAMBDA {
         using T = typename decltype(tag)::Type;
         if constexpr (std::is_same_v<T, Sum>) {
           if (panel.is_aligned<T, kOrder>()) {

@@ -18,7 +18,7 @@ struct TypeTag {
 
 // Calls visit(TypeTag<T>{}) for `type`, which must be in the mask. No other is compiled.
 template <uint32_t kTypes, class Visit>
-constexpr void with_listed_type(DType type, Visit&& visit) {
+TILEGEMM_DEVICE void with_listed_type(DType type, Visit&& visit) {
   constexpr bool kOnly = (kTypes & (kTypes - 1)) == 0;
 #define TILEGEMM_CASE(enumerator, T)                                    \
   if constexpr ((kTypes & type_bit(DType::enumerator)) != 0) {          \

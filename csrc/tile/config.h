@@ -17,6 +17,9 @@
 #define TILEGEMM_HOST_DEVICE inline
 #endif
 
+// After a lambda's parameters. One that stayed a function would force what it captures into memory.
+#define TILEGEMM_INLINE_LAMBDA __attribute__((always_inline))
+
 // Set while the compiler is producing code for a real GPU of that vendor.
 #if defined(__HIP_DEVICE_COMPILE__)
 #define TILEGEMM_AMD_CODE 1

@@ -133,6 +133,14 @@ TILEGEMM_DEVICE void copy_async(const Source& source, const Destination& destina
 
   const auto from = partition<Distribution>(source, this_thread());
   const auto to = partition<Distribution>(destination, this_thread());
+  if (source.template extent<0>() >= Distribution::kRows &&
+      source.template extent<1>() >= Distribution::kColumns) {
+    TILEGEMM_UNROLL
+    for (int first = 0; first < Distribution::kRegisters; first += kVector) {
+      arch::copy_async<kVector * kSize>(&to(first), &from(first));
+    }
+    return;
+  }
   TILEGEMM_UNROLL
   for (int first = 0; first < Distribution::kRegisters; first += kVector) {
     const Coordinate step = Distribution::step(first);

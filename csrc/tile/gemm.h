@@ -47,6 +47,34 @@ TILEGEMM_HOST_DEVICE constexpr int static_extent(int axis) {
   return std::remove_reference_t<Operand>::Layout::static_extent(axis);
 }
 
+// An operand indexed by those of (v, i, j) that it has.
+template <class Operand, bool kHasV>
+struct Indexed {
+  Operand& operand;
+
+  TILEGEMM_DEVICE decltype(auto) operator()(int v, int i, int j) const {
+    if constexpr (Operand::kRank == 3) {
+      return operand(v, i, j);
+    } else if constexpr (Operand::kRank == 2) {
+      return kHasV ? operand(v, i) : operand(i, j);
+    } else {
+      return operand(kHasV ? v : i);
+    }
+  }
+
+  template <class T, int N>
+  TILEGEMM_DEVICE void gather(Array<T, N>& values, int v, int i, int j) const {
+    if constexpr (sizeof(T) < 4 && std::is_same_v<T, typename Operand::Element> &&
+                  Operand::kFirstAxisIsPacked) {
+      // Copied one by one, narrow elements would each get a register of their own.
+      __builtin_memcpy(&values, &(*this)(v, i, j), sizeof(values));
+    } else {
+      TILEGEMM_UNROLL
+      for (int e = 0; e < N; ++e) values[e] = convert<T>((*this)(v + e, i, j));
+    }
+  }
+};
+
 // Every form of gemm, as c(v, m, n) += a(v, m, k) * b(v, n, k).
 template <class Atom, int kV, int kM, int kN, int kK, class A, class B, class C>
 TILEGEMM_DEVICE void serpentine(A a, B b, C c) {
@@ -62,13 +90,9 @@ TILEGEMM_DEVICE void serpentine(A a, B b, C c) {
       Array<typename Atom::A, kA> a_values[kM];
       Array<typename Atom::B, kB> b_values[kN];
       TILEGEMM_UNROLL
-      for (int i = 0; i < kM * kA; ++i) {
-        a_values[i / kA][i % kA] = convert<typename Atom::A>(a(v + i % kA, i / kA, k));
-      }
+      for (int m = 0; m < kM; ++m) a.gather(a_values[m], v, m, k);
       TILEGEMM_UNROLL
-      for (int i = 0; i < kN * kB; ++i) {
-        b_values[i / kB][i % kB] = convert<typename Atom::B>(b(v + i % kB, i / kB, k));
-      }
+      for (int n = 0; n < kN; ++n) b.gather(b_values[n], v, n, k);
       TILEGEMM_UNROLL
       for (int i = 0; i < kM * kN; ++i) {
         // Every other row runs backwards, so each step shares an operand with the one before and
@@ -76,8 +100,7 @@ TILEGEMM_DEVICE void serpentine(A a, B b, C c) {
         const int m = i / kN;
         const int n = m % 2 == 0 ? i % kN : kN - 1 - i % kN;
         Array<typename Atom::C, kC> sums;
-        TILEGEMM_UNROLL
-        for (int j = 0; j < kC; ++j) sums[j] = convert<typename Atom::C>(c(v + j, m, n));
+        c.gather(sums, v, m, n);
         Atom::multiply_add(sums, a_values[m], b_values[n]);
         TILEGEMM_UNROLL
         for (int j = 0; j < kC; ++j) c(v + j, m, n) = convert<Result>(sums[j]);
@@ -151,24 +174,14 @@ TILEGEMM_DEVICE void gemm(const A& a, const B& b, Result&& c) {
   static_assert(!kHasK || static_extent<B>(kHasV + 1) == kK,
                 "a and b must agree on K, their last axis: b is N x K, so transpose() a K x N one");
 
-  // Indexes an operand by those of (v, i, j) that it has.
-  const auto indexed = [](auto& operand) {
-    return [&operand](int v, int i, int j) -> decltype(auto) {
-      constexpr int kRank = std::remove_reference_t<decltype(operand)>::kRank;
-      if constexpr (kRank == 3) {
-        return operand(v, i, j);
-      } else if constexpr (kRank == 2) {
-        return kHasV ? operand(v, i) : operand(i, j);
-      } else {
-        return operand(kHasV ? v : i);
-      }
-    };
-  };
+  const detail::Indexed<const A, kHasV> a_at{a};
+  const detail::Indexed<const B, kHasV> b_at{b};
+  const detail::Indexed<C, kHasV> c_at{c};
   if constexpr (kHasV) {
     constexpr int kV = detail::atoms_along_v<Atom, A, B, C>();
-    detail::serpentine<Atom, kV, kM, kN, kK>(indexed(a), indexed(b), indexed(c));
+    detail::serpentine<Atom, kV, kM, kN, kK>(a_at, b_at, c_at);
   } else {
-    detail::serpentine<Atom, 1, kM, kN, kK>(indexed(a), indexed(b), indexed(c));
+    detail::serpentine<Atom, 1, kM, kN, kK>(a_at, b_at, c_at);
   }
 }
 

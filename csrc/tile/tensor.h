@@ -27,6 +27,7 @@ struct Tensor {
   static constexpr int kAlignment = kAlignmentBytes;
   static constexpr Space kSpace = kMemorySpace;
   static constexpr bool kSwizzled = !std::is_same_v<Swizzle, NoSwizzle>;
+  static constexpr bool kFirstAxisIsPacked = Layout::static_stride(0) == 1 && !kSwizzled;
   static_assert(sizeof(T) <= Swizzle::kChunkBytes || !kSwizzled,
                 "this swizzle would tear elements apart: give it larger chunks");
 
@@ -99,6 +100,7 @@ struct alignas(kMaxVectorBytes) SharedTile {
 template <class T, int... kExtents>
 struct Registers : Array<T, (kExtents * ...)> {
   using Layout = Packed<kExtents...>;
+  static constexpr bool kFirstAxisIsPacked = true;
   static constexpr int kRank = Layout::kRank;
 
   template <class... Indices>
@@ -187,6 +189,7 @@ struct Partition {
   using Distribution = DistributionType;
   using Layout = Packed<Distribution::kRegisters>;
   static constexpr int kRank = 1;
+  static constexpr bool kFirstAxisIsPacked = false;
   static constexpr bool kAllRows = View::Layout::static_extent(0) >= Distribution::kRows;
   static constexpr bool kAllColumns = View::Layout::static_extent(1) >= Distribution::kColumns;
 

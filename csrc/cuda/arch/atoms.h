@@ -35,15 +35,20 @@ struct MmaAtom {
       Distribution<Axis<Register<kHalves, 2>, Lane<8, 4>>, Axis<Lane<4>, Register<2>>>;
 
   static TILEGEMM_DEVICE void multiply_add(Array<C, DistributionC::kRegisters>& c,
-                                           Array<T, DistributionA::kRegisters> a,
-                                           Array<T, DistributionB::kRegisters> b) {
+                                           const Array<T, DistributionA::kRegisters>& a,
+                                           const Array<T, DistributionB::kRegisters>& b) {
     if constexpr (std::is_same_v<T, float>) {
-      TILEGEMM_UNROLL
-      for (int i = 0; i < DistributionA::kRegisters; ++i) a[i] = arch::round_to_tf32(a[i]);
-      TILEGEMM_UNROLL
-      for (int i = 0; i < DistributionB::kRegisters; ++i) b[i] = arch::round_to_tf32(b[i]);
+      arch::mma(c, rounded(a), rounded(b));
+    } else {
+      arch::mma(c, a, b);
     }
-    arch::mma(c, a, b);
+  }
+
+  template <int N>
+  static TILEGEMM_DEVICE Array<float, N> rounded(Array<float, N> values) {
+    TILEGEMM_UNROLL
+    for (int i = 0; i < N; ++i) values[i] = arch::round_to_tf32(values[i]);
+    return values;
   }
 };
 

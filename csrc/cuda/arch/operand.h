@@ -52,7 +52,7 @@ TILEGEMM_DEVICE void load_by_ldmatrix(RegisterTile<T, Distribution>& operand, co
   for (int first = 0; first < Distribution::kRegisters; first += kMatrices * kPerWord) {
     const Coordinate step = Distribution::step(first);
     const auto words = arch::ldmatrix<kMatrices, kTranspose>(&mine(step.row, step.column));
-    set_run(operand, first, tilegemm::bit_cast<Array<T, kMatrices * kPerWord>>(words));
+    __builtin_memcpy(&operand[first], &words, sizeof(words));
   }
 }
 
