@@ -103,8 +103,6 @@ def host_overhead(device: torch.device) -> dict[str, dict[str, float]]:
         _OURS: lambda: grad(gemm(x, y), (x, y), gradient),
         "torch.mm": lambda: grad(torch.mm(x, y), (x, y), gradient),
     }
-    for call in (*forward.values(), *both.values()):
-        call()
     return {
         "forward": timing.host_seconds(forward, budget=0.1, calls=100),
         "forward + backward": timing.host_seconds(both, budget=0.2, calls=50),

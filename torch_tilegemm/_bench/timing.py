@@ -91,6 +91,8 @@ def host_seconds(
             contenders[name]()
         return time.perf_counter() - start
 
+    for call in contenders.values():  # The first call loads code and sets up libraries.
+        call()
     seconds: dict[str, list[float]] = {name: [] for name in contenders}
     for name in _turns(list(contenders), _rounds(budget, sum(map(turn, contenders)))):
         seconds[name].append(turn(name) / calls)

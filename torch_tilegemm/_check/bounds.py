@@ -4,7 +4,7 @@ A sum of K products, added in any order with relative error eps at each step, is
 K * eps * (|a| @ |b|). The rest follows that error through the epilogue.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
@@ -48,7 +48,7 @@ def allowed_error(
         else:
             least[name], most[name] = _magnitudes(tensor, transforms.get(name), eps)
     scalars = {} if case.offsets else {"alpha": abs(case.alpha), "beta": abs(case.beta)}
-    function = reference.grouped_gemm if case.offsets else reference.gemm
+    function: Callable[..., Tensor] = reference.grouped_gemm if case.offsets else reference.gemm
     largest = function(**most, **scalars)
     error = largest * (per_product + 4 * eps)
     if any(name not in _LOSSLESS for name in transforms.values()):

@@ -1,6 +1,7 @@
 """Runs a case amid poisoned memory, and compares every element with the reference."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,8 +30,8 @@ def verify(case: Case, device: torch.device | str) -> None:
     generator = torch.Generator().manual_seed(case.seed)
     before = {name: _memory(case, name, view, generator).to(host) for name, view in views.items()}
     memory = {name: content.to(device, copy=True) for name, content in before.items()}
-    inputs = {name: view.of(before[name], start) for name, view in views.items()}
-    arguments = {name: view.of(memory[name], start) for name, view in views.items()}
+    inputs: dict[str, Any] = {name: view.of(before[name], start) for name, view in views.items()}
+    arguments: dict[str, Any] = {name: view.of(memory[name], start) for name, view in views.items()}
     if case.offsets:
         ends = torch.full((case.offsets.span,), -1, dtype=case.offsets.dtype)
         case.offsets.of(ends).copy_(torch.tensor(case.ends))
@@ -42,7 +43,7 @@ def verify(case: Case, device: torch.device | str) -> None:
     if case.in_place:
         del options["out_dtype"]
         gemm_(**arguments, **options)
-        result = arguments["c"].to(host, copy=True)
+        result = views["c"].of(memory["c"].to(host, copy=True), start)
     else:
         # The allocator is likely to hand this block on, and an element left unwritten then shows.
         _poison(expected.numel(), expected.dtype, device)

@@ -67,7 +67,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _subjects(built: Sequence[Tile], patterns: Sequence[str]) -> dict[str, Tile]:
     everything = {tile.name: tile for tile in built} | {_UNFORCED: ANY_TILE, _GROUPED: ANY_TILE}
-    chosen = {}
+    chosen: dict[str, Tile] = {}
     for pattern in patterns or ["*"]:
         matches = {
             name: tile

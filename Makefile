@@ -1,0 +1,61 @@
+# Each target does its own set-up, in .venv. That sees the packages of $(PYTHON), so a torch that is
+# already there is used: on a ROCm machine a fresh one would be the wrong one.
+PYTHON ?= python3
+# Installed only if there is no torch.
+TORCH ?= torch==2.13.0
+# For examples/train.py, pytest or tools/stress.py: make demo ARGS="--text book.txt"
+ARGS ?=
+
+VENV := .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+CPP_FILES = $(shell find csrc tests examples -regex '.*\.\(h\|cuh\|cpp\|cu\|hip\)')
+
+.PHONY: demo test lint format stress release-check clean
+
+demo: $(VENV)/.installed
+	$(BIN)/python examples/train.py $(ARGS)
+
+test: $(VENV)/.test
+	$(BIN)/python -m pytest -n auto --maxprocesses 12 $(ARGS)
+
+lint: $(VENV)/.lint
+	$(BIN)/python -m ruff check
+	$(BIN)/python -m ruff format --check
+	$(BIN)/python -m mypy
+	@$(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
+
+format: $(VENV)/.lint
+	$(BIN)/python -m ruff check --fix-only
+	$(BIN)/python -m ruff format
+	@$(BIN)/clang-format -i $(CPP_FILES)
+
+# Needs a GPU: 100,000 random cases, repeats under load, and compute-sanitizer.
+stress: $(VENV)/.installed
+	$(BIN)/python tools/stress.py $(ARGS)
+
+# What is too slow for CI: every tile once, both ends of the torch range, and every way to install.
+release-check: $(VENV)/.test
+	$(BIN)/python -m pytest -n auto --maxprocesses 12 --release $(ARGS)
+
+clean:
+	rm -rf $(VENV) build dist *.egg-info torch_tilegemm/_lib
+
+$(VENV)/.created:
+	$(PYTHON) tools/create_venv.py $(VENV)
+	$(BIN)/python -c 'import importlib.util as u; exit(not u.find_spec("torch"))' || $(PIP) '$(TORCH)'
+	@touch $@
+
+$(VENV)/.installed: $(VENV)/.created pyproject.toml
+	@echo "Building torch_tilegemm: a minute without a GPU, several with one."
+	$(PIP) --editable .
+	@touch $@
+
+$(VENV)/.test: $(VENV)/.installed
+	$(PIP) --editable '.[test]'
+	$(PIP) --retries 0 expecttest || echo "Without expecttest, PyTorch's OpInfo samples are skipped."
+	@touch $@
+
+$(VENV)/.lint: $(VENV)/.installed
+	$(PIP) --editable '.[lint]'
+	@touch $@

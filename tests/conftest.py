@@ -1,0 +1,64 @@
+"""What every test shares: the markers, the devices and Hypothesis' settings."""
+
+import os
+import re
+
+import hypothesis
+import pytest
+import torch
+
+IN_CI = bool(os.environ.get("CI"))
+
+# Plans must be the cost model's, whatever has been tuned on this machine.
+os.environ["TILEGEMM_TUNING"] = "0"
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+hypothesis.settings.register_profile(
+    "tilegemm",
+    deadline=None,
+    derandomize=IN_CI,
+    database=None,
+    print_blob=False,
+    report_multiple_bugs=False,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("tilegemm")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--release", action="store_true", help="also run what is too slow for CI")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--release"):
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("release")])
+        items[:] = [item for item in items if not item.get_closest_marker("release")]
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return _fail_if_a_compiler_was_missing((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _fail_if_a_compiler_was_missing((yield))
+
+
+def _fail_if_a_compiler_was_missing(report):
+    """CI installs every compiler, so a skip for want of one means that it tests less than it should."""
+    if IN_CI and report.skipped and isinstance(report.longrepr, tuple):
+        reason = report.longrepr[2]
+        if re.search(r"compiler|nvcc|hipcc|clang|g\+\+", reason):
+            report.outcome, report.longrepr = "failed", f"CI may not skip this. {reason}"
+    return report
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return torch.device(request.param)
