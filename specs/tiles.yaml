@@ -273,8 +273,8 @@ tiles:
     stages: 2
 
   - <<: *mfma950
-    name: mfma950_256x256
-    block: [256, 256, 64]
+    name: mfma950_256x128
+    block: [256, 128, 64]
     wave: [128, 64]
 
   - <<: *mfma950

@@ -76,17 +76,20 @@ struct MatrixKernel {
     }
   }
 
+  // The planner gives each work item a block. A loop over items would cost a quarter more
+  // registers, for addresses that the compiler then keeps from one item to the next.
   static TILEGEMM_DEVICE void run(const Launch& launch) {
     const uint32_t blocks = arch::block_count();
     WorkQueue queue(launch, Config::kBlockM, Config::kBlockN,
                     order_by_die(arch::block_index(), blocks), blocks);
-    for (WorkItem item; queue.next(item);) {
-      Sums sums = {};
-      with_listed_type<Config::kTypes>(launch.a.type, [&](auto tag) {
-        main_loop<typename decltype(tag)::Type>(arch::reread(launch), item, sums);
-      });
-      finish_tile<kThreads, kSharedBytes>(arch::reread(launch), item, sums);
-    }
+    WorkItem item;
+    if (!queue.next(item)) return;
+
+    Sums sums = {};
+    with_listed_type<Config::kTypes>(launch.a.type, [&](auto tag) {
+      main_loop<typename decltype(tag)::Type>(launch, item, sums);
+    });
+    finish_tile<kThreads, kSharedBytes>(arch::reread(launch), item, sums);
   }
 };
 

@@ -5,6 +5,7 @@
 
 #include <cstdint>
 
+#include "hip/arch/argument.h"
 #include "plan/launch.h"
 #include "tile/arch.h"
 
@@ -21,7 +22,7 @@ inline constexpr int kMinWavesPerSimd =
 template <class Kernel, class Params>
 __global__ void __launch_bounds__(Kernel::kThreads, kMinWavesPerSimd<Kernel>)
     tilegemm_kernel(const Params params) {
-  if constexpr (Kernel::kOnTarget) Kernel::run(params);
+  if constexpr (Kernel::kOnTarget) Kernel::run(arch::reread(params));
 }
 
 template <class Kernel, class Params>

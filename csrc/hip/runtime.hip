@@ -37,10 +37,12 @@ void zero_memory(void* data, int64_t bytes, const Stream& stream) {
 
 void launch_entry(const void* entry, int64_t blocks, int threads, int shared_bytes,
                   const Stream& stream, const void* params) {
-  // A grid's size is counted in threads, in 32 bits. Blocks take work until none is left.
-  const auto grid = static_cast<unsigned>(smaller<int64_t>(blocks, UINT32_MAX / threads));
+  if (blocks * threads > UINT32_MAX) {
+    throw std::runtime_error("tilegemm: this product needs " + std::to_string(blocks * threads) +
+                             " threads, and HIP starts fewer than 2^32; compute it in parts");
+  }
   void* arguments[] = {const_cast<void*>(params)};
-  check(hipLaunchKernel(entry, dim3(grid), dim3(threads), arguments, shared_bytes,
+  check(hipLaunchKernel(entry, dim3(blocks), dim3(threads), arguments, shared_bytes,
                         static_cast<hipStream_t>(stream.handle)),
         "launching a kernel");
 }

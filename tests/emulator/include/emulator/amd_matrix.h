@@ -1,0 +1,67 @@
+// AMD's matrix instructions, with lane layouts written out apart from the kernels' atoms.
+// tests/test_amd.py compares these with AMD's own tables.
+#pragma once
+
+#include <cmath>
+#include <type_traits>
+
+#include "emulator/matrix.h"
+
+namespace tilegemm::emulator {
+
+enum class AmdUnit { kMfma, kWmmaGfx11, kWmmaGfx12 };
+
+// The instruction of `kUnit` for a 16 x kDepth by kDepth x 16 product of T.
+template <AmdUnit kUnit, class T, int kDepth>
+struct AmdMatrix {
+  using Sum = SumOf<T>;
+  static constexpr int kM = 16, kN = 16, kK = kDepth;
+
+#if defined(__gfx90a__)
+  static constexpr bool kFlushesSubnormals = sizeof(T) == 2;
+#else
+  static constexpr bool kFlushesSubnormals = false;
+#endif
+
+  static constexpr int k(int lane, int i) {
+    const int group = lane >> 4;
+    switch (kUnit) {
+      case AmdUnit::kMfma: return kK / 4 * group + i;
+      case AmdUnit::kWmmaGfx11: return i;
+      default: return (i & 4 ? 8 : 0) + 4 * group + (i & 3);
+    }
+  }
+
+  static constexpr At a(int lane, int i) { return {lane & 15, k(lane, i)}; }
+  static constexpr At b(int lane, int i) { return {k(lane, i), lane & 15}; }
+
+  static constexpr At d(int lane, int i) {
+    const int group = lane >> 4, column = lane & 15;
+    switch (kUnit) {
+      case AmdUnit::kMfma: return {sizeof(T) == 8 ? 4 * i + group : 4 * group + i, column};
+      case AmdUnit::kWmmaGfx11: return {2 * i + group, column};
+      default: return {8 * group + i, column};
+    }
+  }
+
+  static Sum input(T value) {
+    if constexpr (kFlushesSubnormals) {
+      constexpr int kExponentBits = std::is_same_v<T, Half> ? 0x7c00 : 0x7f80;
+      if ((value.bits & kExponentBits) == 0) value.bits &= 0x8000;
+    }
+    return convert<Sum>(value);
+  }
+
+  static Sum output(double exact) {
+    if constexpr (kFlushesSubnormals) return flush_subnormal(static_cast<float>(exact));
+    return static_cast<Sum>(exact);
+  }
+};
+
+template <AmdUnit kUnit, int kDepth, class D, class A>
+void execute_amd(D& d, const A& a, const A& b) {
+  if (arch::kWaveSize != (kUnit == AmdUnit::kMfma ? 64 : 32)) fault("the wrong size of wave");
+  multiply_matrices<AmdMatrix<kUnit, typename A::Element, kDepth>>(d, a, b);
+}
+
+}  // namespace tilegemm::emulator
