@@ -80,7 +80,8 @@ def _type_mask(tile: Tile) -> str:
     return " | ".join(f"type_bit(DType::{ELEMENTS[name].enumerator})" for name in tile.types)
 
 
-def tile_source(tile: Tile) -> str:
+def config_source(tile: Tile) -> str:
+    """The tile's namespace, with its config struct."""
     m, n, k = tile.block
     members = [
         f"static constexpr uint32_t kTypes = {_type_mask(tile)};",
@@ -91,10 +92,7 @@ def tile_source(tile: Tile) -> str:
     ]
     body = textwrap.indent("\n".join(members), "  ")
     on_target = " || ".join(architecture.device_pass for architecture in tile.hardware)
-    return f"""{_BANNER}
-#include "{tile.header}"
-
-namespace tilegemm::detail {{
+    return f"""\
 namespace tile_{tile.name} {{
 {tile.prelude()}
 struct Config {{
@@ -108,7 +106,15 @@ struct Config {{
 }};
 
 }}  // namespace tile_{tile.name}
+"""
 
+
+def tile_source(tile: Tile) -> str:
+    return f"""{_BANNER}
+#include "{tile.header}"
+
+namespace tilegemm::detail {{
+{config_source(tile)}
 {_SIGNATURE.format(name=tile.name)} {{
   {tile.launcher}<tile_{tile.name}::Config>(launch, stream);
 }}

@@ -6,11 +6,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ..distribution import Pattern, require
+from ..distribution import Distribution, Factor, Pattern, require
 from ..document import Value
 from ..elements import ELEMENTS
 from ..shared import SWIZZLES, Operand, SharedLayout, fit_copy, require_every_thread
 from ..tile import Tile, constants, read_choice, read_integer, read_pattern
+from .mma_reads import fragment_read
 
 _WAVE_SIZE = 32
 _BANKS = 32
@@ -118,8 +119,17 @@ class MmaTile(Tile):
                     *shape, self.stored_bytes, _BANKS, self.swizzle, self.chunk_bytes
                 )
                 copy = fit_copy(self.copy, layout, self.threads, _WAVE_SIZE)
-                operands.append(Operand(name, major, layout, copy))
+                read = self._fragment_read(name, major)
+                operands.append(Operand(name, major, layout, copy, read, self.stored_bytes < 8))
         return operands
+
+    def _fragment_read(self, name: str, major: str) -> Distribution:
+        axis, wave_stride = (0, self.waves[1]) if name == "a" else (1, 1)
+        shape = _ATOMS[self.atom].shape
+        waves = Factor("wave", self.waves[axis], wave_stride)
+        return fragment_read(
+            major, self.block[axis], (shape[axis], shape[2]), waves, self.stored_bytes
+        )
 
     def members(self) -> list[str]:
         xor = f"XorSwizzle<kRowBytes, {_BANKS}, {self.chunk_bytes}>"
