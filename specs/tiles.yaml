@@ -100,6 +100,82 @@ tiles:
     stages: 2
     copy: block_raked
 
+  # Huge batches of small matrices. The block is one thread's or one wave's.
+  - name: small_1x1
+    family: small
+    architectures: [sm_*, gfx*]
+    types: [float32, float16, bfloat16]
+    per: thread
+    block: [1, 1, 1]
+    threads: 256
+    matrices: 4
+    blocks_per_sm: 4
+
+  - name: small_4x8
+    family: small
+    architectures: [sm_*, gfx*]
+    types: [float32, float16, bfloat16]
+    per: thread
+    block: [4, 8, 1]
+    threads: 256
+    blocks_per_sm: 2
+
+  - name: small_f64_1x1
+    family: small
+    architectures: [sm_*, gfx*]
+    types: [float64]
+    per: thread
+    block: [1, 1, 1]
+    threads: 256
+    matrices: 2
+
+  - name: small_c64_1x1
+    family: small
+    architectures: [sm_*, gfx*]
+    types: [complex64]
+    per: thread
+    block: [1, 1, 1]
+    threads: 256
+    matrices: 2
+
+  - name: small_16x16
+    family: small
+    architectures: [sm_*]
+    types: [float16, bfloat16]
+    per: wave
+    block: [16, 16, 16]
+    threads: 128
+    atom: matrix
+    blocks_per_sm: 8
+
+  - name: small_32x32
+    family: small
+    architectures: [sm_*]
+    types: [float16, bfloat16]
+    per: wave
+    block: [32, 32, 32]
+    threads: 128
+    atom: matrix
+    blocks_per_sm: 4
+
+  - name: small_64x64
+    family: small
+    architectures: [sm_*]
+    types: [float16, bfloat16]
+    per: wave
+    block: [64, 64, 64]
+    threads: 64
+    atom: matrix
+
+  - name: small_f32_16x16
+    family: small
+    architectures: [sm_*]
+    types: [float32]
+    per: wave
+    block: [16, 16, 16]
+    threads: 128
+    blocks_per_sm: 5
+
   # mma.sync: sm_80 and later.
   - name: mma_64x64
     family: mma
@@ -220,6 +296,82 @@ tiles:
     swizzle: xor
 
   # TMA and wgmma: Hopper.
+  - {name: wgmma_128x256, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
+     block: [128, 256, 64], wave: [64, 256], stages: 4}
+  - {name: wgmma_128x224, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
+     block: [128, 224, 64], wave: [64, 224], stages: 4}
+  - {name: wgmma_128x208, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
+     block: [128, 208, 64], wave: [64, 208], stages: 4}
+  - {name: wgmma_128x192, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
+     block: [128, 192, 64], wave: [64, 192], stages: 4}
+  - {name: wgmma_128x176, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
+     block: [128, 176, 64], wave: [64, 176], stages: 4}
+  - {name: wgmma_128x160, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
+     block: [128, 160, 64], wave: [64, 160], stages: 4}
+  - {name: wgmma_128x144, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
+     block: [128, 144, 64], wave: [64, 144], stages: 4}
+  - {name: wgmma_128x128, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
+     block: [128, 128, 64], wave: [64, 128], stages: 6}
+  - {name: wgmma_128x112, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
+     block: [128, 112, 64], wave: [64, 112], stages: 6}
+  - {name: wgmma_128x96, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
+     block: [128, 96, 64], wave: [64, 96], stages: 6}
+  - {name: wgmma_128x80, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
+     block: [128, 80, 64], wave: [64, 80], stages: 6}
+  - {name: wgmma_128x64, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
+     block: [128, 64, 64], wave: [64, 64], stages: 8}
+  - {name: wgmma_128x32, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
+     block: [128, 32, 64], wave: [64, 32], stages: 10}
+  - {name: wgmma_128x16, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
+     block: [128, 16, 64], wave: [64, 16], stages: 11}
+  - {name: wgmma_128x256_s3, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
+     block: [128, 256, 64], wave: [64, 256], stages: 3}
+  - {name: wgmma_128x192_s5, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
+     block: [128, 192, 64], wave: [64, 192], stages: 5}
+  - {name: wgmma_256x128, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
+     block: [256, 128, 64], wave: [128, 128], stages: 4}
+  - {name: wgmma_192x192, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
+     block: [192, 192, 64], wave: [64, 192], stages: 4}
+  - {name: wgmma_64x128, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
+     block: [64, 128, 64], wave: [64, 128], stages: 8}
+  - {name: wgmma_64x64, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
+     block: [64, 64, 64], wave: [64, 64], stages: 12}
+  - {name: wgmma_64x32, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
+     block: [64, 32, 64], wave: [64, 32], stages: 16}
+  - {name: wgmma_64x16, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
+     block: [64, 16, 64], wave: [64, 16], stages: 20}
+  - {name: wgmma_64x64_pair, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
+     block: [64, 64, 64], wave: [64, 64], stages: 6, blocks_per_sm: 2}
+  - {name: wgmma_64x32_pair, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
+     block: [64, 32, 64], wave: [64, 32], stages: 8, blocks_per_sm: 2}
+  - {name: wgmma_64x16_pair, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
+     block: [64, 16, 64], wave: [64, 16], stages: 10, blocks_per_sm: 2}
+  - {name: wgmma_pingpong_128x128, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
+     block: [128, 128, 64], wave: [128, 128], stages: 6, schedule: pingpong}
+  - {name: wgmma_pingpong_64x256, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
+     block: [64, 256, 64], wave: [64, 256], stages: 5, schedule: pingpong}
+  - {name: wgmma_pingpong_128x160, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
+     block: [128, 160, 64], wave: [128, 160], stages: 5, schedule: pingpong}
+  - {name: wgmma_pingpong_64x64, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
+     block: [64, 64, 64], wave: [64, 64], stages: 12, schedule: pingpong}
+  - {name: wgmma_i8_128x256, family: wgmma, architectures: [sm_90], types: [int8],
+     block: [128, 256, 128], wave: [64, 256], stages: 4}
+  - {name: wgmma_f8_128x128, family: wgmma, architectures: [sm_90], types: [float8_e4m3fn, float8_e5m2],
+     block: [128, 128, 128], wave: [64, 128], stages: 6}
+  - {name: wgmma_f8_128x192, family: wgmma, architectures: [sm_90], types: [float8_e4m3fn, float8_e5m2],
+     block: [128, 192, 128], wave: [64, 192], stages: 5}
+  - {name: wgmma_f8_256x128, family: wgmma, architectures: [sm_90], types: [float8_e4m3fn, float8_e5m2],
+     block: [256, 128, 128], wave: [128, 128], stages: 4}
+  - {name: wgmma_tf32_128x256, family: wgmma, architectures: [sm_90], types: [float32],
+     block: [128, 256, 32], wave: [64, 256], stages: 4, math: tf32}
+  - {name: wgmma_tf32_128x128, family: wgmma, architectures: [sm_90], types: [float32],
+     block: [128, 128, 32], wave: [64, 128], stages: 6, math: tf32}
+  - {name: wgmma_split_128x128, family: wgmma, architectures: [sm_90], types: [float32],
+     block: [128, 128, 32], wave: [64, 128], stages: 4, math: split}
+  - {name: wgmma_split_128x192, family: wgmma, architectures: [sm_90], types: [float32],
+     block: [128, 192, 32], wave: [64, 192], stages: 3, math: split}
+  - {name: wgmma_split_128x64, family: wgmma, architectures: [sm_90], types: [float32],
+     block: [128, 64, 32], wave: [64, 64], stages: 5, math: split}
 
   # MFMA and WMMA: AMD.
   - &mfma

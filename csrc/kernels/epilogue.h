@@ -25,38 +25,33 @@ TILEGEMM_DEVICE Value value_of(const Scalar& scalar) {
   }
 }
 
+template <class Value, int kCount>
+TILEGEMM_DEVICE void add_scaled(Array<Value, kCount>& values, Value factor,
+                                const Array<Value, kCount>& terms) {
+  TILEGEMM_UNROLL
+  for (int i = 0; i < kCount; ++i) {
+    // A complex product with 1 + 0i would turn an infinite part into NaN.
+    if constexpr (kIsComplex<Value>) {
+      if (factor == Value{1, 0}) {
+        values[i] = values[i] + terms[i];
+        continue;
+      }
+    }
+    values[i] = multiply_add(factor, terms[i], values[i]);
+  }
+}
+
 template <Types kTypes, class Value, class Patch>
 TILEGEMM_DEVICE void finish_values(const Epilogue& epilogue, Patch& patch,
                                    Array<Value, Patch::kCount> values) {
   constexpr int kCount = Patch::kCount;
-  using Real = typename RealPart<Value>::Type;
-
-  const auto read = [&](const Matrix& matrix, auto is_line) {
-    Array<Value, kCount> loaded;
+  const auto add = [&](Value factor, const Matrix& matrix) {
     if constexpr (kTypes == Types::kAll) {
-      loaded = read_any<Value>(matrix, patch);
+      add_scaled(values, factor, read_any<Value>(matrix, patch));
     } else {
       with_type<Value, kTypes>(matrix.type, [&](auto stored) {
-        if constexpr (decltype(is_line)::value) {
-          loaded = patch.template read_line<decltype(stored), Value>(matrix);
-        } else {
-          loaded = patch.template read<decltype(stored), Value>(matrix);
-        }
+        add_scaled(values, factor, patch.template read<decltype(stored), Value>(matrix));
       });
-    }
-    return loaded;
-  };
-  const auto add = [&](Value factor, const Array<Value, kCount>& terms) {
-    TILEGEMM_UNROLL
-    for (int i = 0; i < kCount; ++i) {
-      // A complex product with 1 + 0i would turn an infinite part into NaN.
-      if constexpr (kIsComplex<Value>) {
-        if (factor.real == 1 && factor.imaginary == 0) {
-          values[i] = values[i] + terms[i];
-          continue;
-        }
-      }
-      values[i] = multiply_add(factor, terms[i], values[i]);
     }
   };
 
@@ -70,13 +65,19 @@ TILEGEMM_DEVICE void finish_values(const Epilogue& epilogue, Patch& patch,
     for (int side = 0; side < 2; ++side) {
       const Matrix& scale = side == 0 ? epilogue.a_scale : epilogue.b_scale;
       if (!scale.data) continue;
-      const Array<Real, kCount> factors = patch.template read_line<float, Real>(scale);
+      const Array<float, kCount> factors = patch.read_scale(scale);
       TILEGEMM_UNROLL
       for (int i = 0; i < kCount; ++i) values[i] *= factors[i];
     }
   }
-  if (epilogue.c.data) add(value_of<Value>(epilogue.beta), read(epilogue.c, std::false_type{}));
-  if (epilogue.bias.data) add(value_of<Value>({1, 0, 1}), read(epilogue.bias, std::true_type{}));
+  if (epilogue.c.data) add(value_of<Value>(epilogue.beta), epilogue.c);
+  if (epilogue.bias.data) {
+    if constexpr (Patch::kHoldsBias) {
+      patch.add_bias(epilogue.bias, values);
+    } else {
+      add(value_of<Value>({1, 0, 1}), epilogue.bias);
+    }
+  }
 
   // A loop, so that the two outputs share one copy of the store code.
   TILEGEMM_NO_UNROLL
@@ -130,7 +131,7 @@ TILEGEMM_DEVICE void finish_staged(const Launch& launch, const WorkItem& item, i
 
   // Runs lie along d's lines where they can be stored whole. Elsewhere they lie across them, and
   // neighbouring lanes then store neighbouring elements.
-  const bool column_major = d.row_stride == 1 && d.column_stride != 1;
+  const bool column_major = is_column_major(d);
   const bool down = column_major == has_aligned_lines(d);
   const int runs_per_row = down ? kColumns : kColumns / kLength;
 

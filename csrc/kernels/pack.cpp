@@ -124,7 +124,7 @@ struct Convert {
 
   static TILEGEMM_DEVICE void run(const PackJob& pack, uint32_t index) {
     // Neighbouring threads follow whichever axis of the source is contiguous.
-    const bool by_column = pack.source.row_stride == 1 && pack.source.column_stride != 1;
+    const bool by_column = is_column_major(pack.source);
     const uint32_t rows = pack.rows, runs = ceil_div(pack.columns, kLength);
     const Place place(index, pack.batch, by_column ? runs : rows, by_column ? rows : runs);
     const int64_t column = (by_column ? place.slow : place.fast) * int64_t{kLength};

@@ -20,6 +20,7 @@ struct alignas(smaller<int>(16, sizeof(T) * (kLength & -kLength))) Vector {
 template <int kLength>
 struct Run {
   static constexpr int kCount = kLength;
+  static constexpr bool kHoldsBias = false;
 
   int64_t row = 0;
   int64_t column = 0;
@@ -46,10 +47,8 @@ struct Run {
     return values;
   }
 
-  // For a matrix that broadcasts along one axis. A Run gains nothing from knowing that.
-  template <class Stored, class Value>
-  TILEGEMM_DEVICE Array<Value, kLength> read_line(const Matrix& matrix) const {
-    return read<Stored, Value>(matrix);
+  TILEGEMM_DEVICE Array<float, kLength> read_scale(const Matrix& scale) const {
+    return read<float, float>(scale);
   }
 
   template <class Stored, class Value>

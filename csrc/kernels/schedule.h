@@ -22,8 +22,9 @@ struct WorkItem {
   bool blank;  // Rows past the last group, which become zero whatever the epilogue.
 };
 
-template <class T>
-TILEGEMM_HOST_DEVICE T* origin(const Matrix& matrix, const WorkItem& item) {
+// Element (0, 0) of the item's matrix of a batch.
+template <class T, class Item>
+TILEGEMM_HOST_DEVICE T* origin(const Matrix& matrix, const Item& item) {
   return static_cast<T*>(matrix.data) + item.outer * matrix.outer_stride +
          item.inner * matrix.inner_stride;
 }

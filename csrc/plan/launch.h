@@ -48,6 +48,10 @@ constexpr bool is_usual(const Epilogue& epilogue, DType sum) {
   return true;
 }
 
+constexpr bool is_column_major(const Matrix& matrix) {
+  return matrix.row_stride == 1 && matrix.column_stride != 1;
+}
+
 // Whether rows or columns are contiguous, and each of them starts on 16 bytes.
 TILEGEMM_HOST_DEVICE bool has_aligned_lines(const Matrix& matrix) {
   if (matrix.row_stride != 1 && matrix.column_stride != 1) return false;

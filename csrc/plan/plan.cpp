@@ -132,7 +132,9 @@ bool shrink(Plan& plan, bool too_many_items) {
   return try_outputs(16);
 }
 
-bool fit_slices(Plan& plan) {
+bool fit_slices(Plan& plan, const Device& device) {
+  // A HIP grid has fewer than 2^32 threads.
+  const int64_t most_items = device.architecture.starts_with("gfx") ? 1 << 21 : kLaunchLimit;
   const Signature& s = plan.signature;
   const Tile& tile = *plan.choice.tile;
   const int64_t limit = plan.a.packed || plan.b.packed ? kPackingScratchLimit : kScratchLimit;
@@ -149,8 +151,8 @@ bool fit_slices(Plan& plan) {
     const double items = double(slice.outer) * slice.inner * std::max<int64_t>(1, s.groups) *
                          ceil_div(slice.m, tile.block_m) * ceil_div(slice.n, tile.block_n) *
                          std::max<int64_t>(1, ceil_div(slice.k, plan.split_depth));
-    if (items <= kLaunchLimit && plan.scratch.bytes <= limit) break;
-    if (!shrink(plan, items > kLaunchLimit)) return false;
+    if (items <= most_items && plan.scratch.bytes <= limit) break;
+    if (!shrink(plan, items > most_items)) return false;
   }
   plan.slices = ceil_div(s.outer, slice.outer) * ceil_div(s.inner, slice.inner) *
                 ceil_div(s.m, slice.m) * ceil_div(s.n, slice.n) *
@@ -189,7 +191,7 @@ std::optional<Plan> make_plan(const Signature& original, const Choice& choice,
   // Split float32 overwrites some results with repaired ones, which would read c after it is gone.
   plan.reduces =
       s.k > plan.split_depth || !s.usual_epilogue || (tile.math == Math::kSplit && s.in_place);
-  if (!fit_slices(plan)) return std::nullopt;
+  if (!fit_slices(plan, device)) return std::nullopt;
 
   plan.choice.splits = std::max<int64_t>(1, ceil_div(s.k, plan.split_depth));
   plan.microseconds = predict_microseconds(plan, device);

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <string_view>
 
+#include "tile/config.h"
 #include "tile/transform_list.h"
 
 namespace tilegemm::detail {
@@ -22,7 +23,7 @@ enum class DType : uint8_t {
   kInt64,  // Group ends only.
 };
 
-constexpr int size_of(DType type) {
+TILEGEMM_HOST_DEVICE constexpr int size_of(DType type) {
   switch (type) {
     case DType::kInt8:
     case DType::kFloat8E4M3:
@@ -124,6 +125,24 @@ struct Problem {
   Precision precision = Precision::kFull;
   bool batch_invariant = false;
   std::string_view forced;  // Empty, a tile's name, or an Explanation's `plan`.
+};
+
+// result = gradient * activation'(point), over contiguous matrices of one type.
+struct ActivationBackward {
+  int64_t rows = 0;
+  int64_t columns = 0;
+  DType type = DType::kFloat32;  // Or float16 or bfloat16.
+  Transform activation = Transform::kNone;
+  const void* gradient = nullptr;
+  const void* point = nullptr;
+  void* result = nullptr;
+  Matrix sums{};  // Optional: one row, for the sums of the result's columns.
+
+  static constexpr bool takes(Transform activation) {
+    return activation == Transform::kRelu || activation == Transform::kGelu ||
+           activation == Transform::kGeluTanh || activation == Transform::kSilu ||
+           activation == Transform::kTanh || activation == Transform::kSigmoid;
+  }
 };
 
 }  // namespace tilegemm::detail

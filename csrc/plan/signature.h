@@ -16,10 +16,6 @@ constexpr Matrix transposed(Matrix matrix) {
   return matrix;
 }
 
-constexpr bool is_column_major(const Matrix& matrix) {
-  return matrix.row_stride == 1 && matrix.column_stride != 1;
-}
-
 constexpr std::array<Matrix*, 6> matrices_of(Epilogue& epilogue) {
   return {&epilogue.d,    &epilogue.pre_activation, &epilogue.c,
           &epilogue.bias, &epilogue.a_scale,        &epilogue.b_scale};

@@ -1,0 +1,72 @@
+// The tensor memory accelerator: asynchronous copies of boxes between global and shared memory.
+// Coordinates go innermost first.
+#pragma once
+
+#include <cstdint>
+
+#include "cuda/arch/mbarrier.h"
+#include "tile/numeric.h"
+
+namespace tilegemm::detail::sm90 {
+
+TILEGEMM_DEVICE void prefetch_map(const void* map) {
+  asm volatile("prefetch.tensormap [%0];" : : "l"(map) : "memory");
+}
+
+// What lies outside the tensor arrives as zeros, and counts as bytes all the same.
+TILEGEMM_DEVICE void load_box(uint32_t shared, const void* map, Array<int, 5> at, Mbarrier landed) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%3, %4, %5, %6, %7}], [%2];"
+      :
+      : "r"(shared), "l"(map), "r"(landed.address), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]),
+        "r"(at[4])
+      : "memory");
+}
+
+// The same, to this address and barrier in both blocks of a cluster.
+TILEGEMM_DEVICE void load_box_to_pair(uint32_t shared, const void* map, Array<int, 5> at,
+                                      Mbarrier landed) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster [%0], [%1, {%3, %4, %5, %6, %7}], [%2], %8;"
+      :
+      : "r"(shared), "l"(map), "r"(landed.address), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]),
+        "r"(at[4]), "h"(uint16_t{0b11})
+      : "memory");
+}
+
+// Into the L2 cache, which never goes stale: safe even while another kernel writes the box.
+TILEGEMM_DEVICE void prefetch_box(const void* map, Array<int, 5> at) {
+  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];"
+               :
+               : "l"(map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]));
+}
+
+// Clipped to the tensor, but only in whole 16-byte chunks.
+TILEGEMM_DEVICE void store_box(const void* map, Array<int, 5> at, uint32_t shared) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5, %6}], [%0];"
+      :
+      : "r"(shared), "l"(map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4])
+      : "memory");
+}
+
+TILEGEMM_DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+// Waits until all but this thread's newest kPending groups have read their shared memory.
+template <int kPending>
+TILEGEMM_DEVICE void wait_for_store_reads() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" : : "n"(kPending) : "memory");
+}
+
+// Goes between a thread's own writes to shared memory and a read of them by TMA or wgmma.
+TILEGEMM_DEVICE void fence_shared_writes() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+TILEGEMM_DEVICE void prefetch_to_l2(const void* global) {
+  asm volatile("prefetch.global.L2 [%0];" : : "l"(global));
+}
+
+}  // namespace tilegemm::detail::sm90
