@@ -6,6 +6,7 @@
 #include <unordered_map>
 
 #include "plan/cost_model.h"
+#include "plan/passes.h"
 #include "plan/planner.h"
 
 namespace tilegemm::detail {
@@ -116,6 +117,11 @@ class KernelLibrary final : public Backend {
 
   bool beats_vendor(const Problem& problem, int device) const override {
     return decide(problem, device).beats_vendor;
+  }
+
+  void activation_backward(const ActivationBackward& job, const Stream& stream,
+                           ScratchSource& scratch) const override {
+    launch_activation_backward(job, stream, scratch);
   }
 
  private:

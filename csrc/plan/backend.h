@@ -67,6 +67,9 @@ class Backend {
   // Whether routing this product away from the vendor's library is expected to pay.
   virtual bool beats_vendor(const Problem&, int device) const = 0;
 
+  virtual void activation_backward(const ActivationBackward&, const Stream&,
+                                   ScratchSource&) const = 0;
+
  protected:
   ~Backend() = default;
 };

@@ -57,4 +57,6 @@ struct Repair {
 
 void launch_repair(Repair, const Device&, const Stream&);
 
+void launch_activation_backward(const ActivationBackward&, const Stream&, ScratchSource&);
+
 }  // namespace tilegemm::detail
