@@ -6,19 +6,30 @@ Importing the package registers `torch.ops.tilegemm.gemm`, `gemm_` and `grouped_
 from . import _library
 
 if not _library.command_needs_no_ops():
-    from . import reference
-    from ._ops import gemm, gemm_, grouped_gemm
+    from . import _rules, nn, reference
+    from ._ops import GEMM_OPS, gemm, gemm_, grouped_gemm
     from ._plans import Plan, Tile, explain, tiles
+    from ._report import Report, report
+    from ._routing import disable, enable, enabled
+
+    _rules.register()
 
 __all__ = [
+    "GEMM_OPS",
     "Plan",
+    "Report",
     "Tile",
+    "disable",
+    "enable",
+    "enabled",
     "explain",
     "gemm",
     "gemm_",
     "get_include",
     "grouped_gemm",
+    "nn",
     "reference",
+    "report",
     "tiles",
 ]
 

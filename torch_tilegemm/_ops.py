@@ -14,7 +14,14 @@ _grouped_gemm = ops.grouped_gemm.default
 
 # Holds every registration made from Python.
 library = torch.library.Library("tilegemm", "FRAGMENT")
-library.impl("_provide_kernels", _library.provide_kernels, "CompositeExplicitAutograd")
+
+GEMM_OPS = (
+    _gemm,
+    ops._gemm_with_pre_activation.default,
+    _grouped_gemm,
+    ops._grouped_gemm_with_pre_activation.default,
+)
+"""Every overload that returns a product, for selective activation checkpointing to save."""
 
 
 def gemm(

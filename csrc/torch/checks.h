@@ -8,8 +8,8 @@
 namespace tilegemm::detail {
 
 struct Signature {
-  at::SymDimVector shape;   // Of the result.
-  ScalarType operand_type;  // What a and b are promoted to; a's own for float8.
+  at::SymDimVector shape{};  // Of the result.
+  ScalarType operand_type;   // What a and b are promoted to; a's own for float8.
   ScalarType result_type;
 };
 

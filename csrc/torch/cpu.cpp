@@ -45,7 +45,8 @@ void evaluate(const Call& call, const Signature& signature, const Outputs& outpu
   }
   if (call.bias.defined()) sum.add_(call.bias.to(type));
   if (outputs.pre_activation.defined()) outputs.pre_activation.copy_(sum);
-  outputs.d.copy_(apply_transform(call.activation, sum));
+  // A copy that also converts would ignore the neg bit of gemm_'s c.
+  outputs.d.copy_(apply_transform(call.activation, sum).to(signature.result_type));
 }
 
 template <class Function>

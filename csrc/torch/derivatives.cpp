@@ -5,6 +5,7 @@
 
 #include <numeric>
 
+#include "torch/activation_backward.h"
 #include "torch/transforms.h"
 
 namespace tilegemm::detail {
@@ -168,6 +169,22 @@ Tensor bias_gradient(const Call& call, const PerInput<InputForm>& forms, const T
   return convert(matrix.sum(rows, false, summed_type), type);
 }
 
+// The fused kernel rounds its result, so it serves where only the two products read that.
+std::optional<ActivationGradients> fused_gradients(const Call& call,
+                                                   const PerInput<InputForm>& forms,
+                                                   const Tensor& point, const Outputs& incoming,
+                                                   PerInput<bool> wanted) {
+  if (!point.defined() || !incoming.d.defined() || incoming.pre_activation.defined() ||
+      wanted[kC] || call.a_scale.defined() || call.b_scale.defined() ||
+      forms[kA].type != point.scalar_type() || forms[kB].type != point.scalar_type() ||
+      forms[kB].sizes.size() == 1) {
+    return std::nullopt;
+  }
+  const bool sums_columns = wanted[kBias] && !call.grouped();
+  return try_activation_backward(call.activation, point, incoming.d,
+                                 sums_columns ? std::optional(forms[kBias].type) : std::nullopt);
+}
+
 }  // namespace
 
 InputForm form_of(const Tensor& input) {
@@ -187,7 +204,10 @@ PerInput<Tensor> gradients(const Call& call, const PerInput<InputForm>& forms, c
                            const Outputs& incoming, PerInput<bool> wanted) {
   PerInput<Tensor> result;
   Tensor gradient = incoming.pre_activation;
-  if (incoming.d.defined()) {
+  if (auto fused = fused_gradients(call, forms, point, incoming, wanted)) {
+    gradient = std::move(fused->pre_activation);
+    result[kBias] = std::move(fused->column_sums);
+  } else if (incoming.d.defined()) {
     const Tensor through = pull_back(call.activation, point, incoming.d);
     gradient = gradient.defined() ? gradient + through : through;
   }
@@ -199,7 +219,9 @@ PerInput<Tensor> gradients(const Call& call, const PerInput<InputForm>& forms, c
     if (wanted[kB]) result[kB] = operands.of(kB);
   }
   if (wanted[kC]) result[kC] = c_gradient(call, forms[kC], gradient);
-  if (wanted[kBias]) result[kBias] = bias_gradient(call, forms, gradient);
+  if (wanted[kBias] && !result[kBias].defined()) {
+    result[kBias] = bias_gradient(call, forms, gradient);
+  }
   return result;
 }
 

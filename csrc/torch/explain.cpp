@@ -2,28 +2,13 @@
 #include <ATen/ops/empty.h>
 #include <torch/library.h>
 
-#include <iomanip>
-#include <sstream>
-
 #include "torch/backends.h"
+#include "torch/json.h"
 #include "torch/lowering.h"
 #include "torch/schemas.h"
 
 namespace tilegemm::detail {
 namespace {
-
-template <class Item, class Write>
-std::string json_list(const std::vector<Item>& items, Write write) {
-  std::ostringstream out;
-  out.imbue(std::locale::classic());
-  out << std::boolalpha << '[';
-  for (const Item& item : items) {
-    if (&item != items.data()) out << ',';
-    write(out, item);
-  }
-  out << ']';
-  return out.str();
-}
 
 void write_plan(std::ostream& out, const Explanation& plan) {
   out << R"({"plan":)" << std::quoted(plan.plan) << R"(,"tile":)" << std::quoted(plan.tile)

@@ -42,11 +42,20 @@ Scalar describe(const at::Scalar& scalar, bool integer_result) {
   return {value.real(), value.imag(), integer_result ? static_cast<int32_t>(scalar.toLong()) : 0};
 }
 
-// c or bias in a type that the back end reads. Others (bool, int64...) go to the epilogue's type.
-Tensor readable(const Tensor& term, Transform& transform, const Signature& signature) {
-  if (!term.defined() || to_dtype(term.scalar_type())) return term;
-  const Tensor value = transformed_operand(std::exchange(transform, Transform::kNone), term);
-  return value.to(signature.result_type == at::kInt ? at::kInt : wide_type(signature.operand_type));
+// c or bias as the back end reads it. That knows no bool or int64 and transforms no integer, and
+// its grouped kernels read only types that are close to the epilogue's own.
+Tensor readable(const Tensor& term, Transform& transform, const Call& call,
+                const Signature& signature) {
+  if (!term.defined()) return term;
+  const ScalarType type = term.scalar_type();
+  const bool as_it_is =
+      call.grouped()
+          ? is_groupable(type, signature) && !term.is_conj() && !term.is_neg()
+          : to_dtype(type) && (transform == Transform::kNone || !c10::isIntegralType(type, true));
+  if (as_it_is) return term;
+  const Tensor value = transformed_operand(std::exchange(transform, Transform::kNone),
+                                           term.resolve_conj().resolve_neg());
+  return value.to(epilogue_type(signature));
 }
 
 Precision resolved_precision(const Call& call, const Signature& signature) {
@@ -59,6 +68,15 @@ Precision resolved_precision(const Call& call, const Signature& signature) {
 }
 
 }  // namespace
+
+ScalarType epilogue_type(const Signature& signature) {
+  return signature.result_type == at::kInt ? at::kInt : wide_type(signature.operand_type);
+}
+
+bool is_groupable(ScalarType type, const Signature& signature) {
+  const ScalarType own = epilogue_type(signature);
+  return type == own || (own == at::kFloat && (type == at::kBFloat16 || type == at::kHalf));
+}
 
 LoweredCall::LoweredCall(const Call& call, const Signature& signature, const Outputs& outputs) {
   const Axes result{call.a.dim() > 1, call.b.dim() > 1};
@@ -74,8 +92,8 @@ LoweredCall::LoweredCall(const Call& call, const Signature& signature, const Out
 
   Transform c_transform = call.c_transform;
   Transform bias_transform = Transform::kNone;
-  if (!equals(call.beta, 0)) c_ = readable(call.c, c_transform, signature);
-  bias_ = readable(call.bias, bias_transform, signature);
+  if (!equals(call.beta, 0)) c_ = readable(call.c, c_transform, call, signature);
+  bias_ = readable(call.bias, bias_transform, call, signature);
   const bool integer_result = signature.result_type == at::kInt;
   problem_.epilogue = {.d = describe(outputs.d, result),
                        .pre_activation = describe(outputs.pre_activation, result),

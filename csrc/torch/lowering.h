@@ -8,6 +8,11 @@
 
 namespace tilegemm::detail {
 
+ScalarType epilogue_type(const Signature& signature);
+
+// Whether the grouped kernels can write a result, or read a bias, of this type.
+bool is_groupable(ScalarType type, const Signature& signature);
+
 class LoweredCall {
  public:
   // The result must not be empty. Meta outputs stand for new, aligned ones. `call` must outlive

@@ -21,6 +21,16 @@ void compute(const Call& call, const Signature& signature, const Outputs& output
     if (outputs.pre_activation.defined()) outputs.pre_activation.zero_();
     return;
   }
+  if (call.grouped() && !is_groupable(outputs.d.scalar_type(), signature)) {
+    const auto staging = [&](const Tensor& d) {
+      return d.defined() ? d.new_empty(d.sizes(), epilogue_type(signature)) : d;
+    };
+    const Outputs staged{staging(outputs.d), staging(outputs.pre_activation)};
+    compute(call, signature, staged);
+    outputs.d.copy_(staged.d);
+    if (staged.pre_activation.defined()) outputs.pre_activation.copy_(staged.pre_activation);
+    return;
+  }
   outputs.d.mutable_data_ptr();  // A lazily cloned c gets memory of its own.
   reporting_refusals([&] {
     LoweredCall(call, signature, outputs).run(*target.backend, call.a.device(), target.index);
@@ -105,7 +115,7 @@ void register_lazy_bits(torch::Library& library) {
 }  // namespace
 
 TORCH_LIBRARY(tilegemm, library) {
-  // Kernels take any strides, but the compiler is left to keep eager's: they decide the speed.
+  // No flexible_layout tag: any strides work, but not all equally fast.
   const std::vector tags{at::Tag::pt2_compliant_tag};
   library.def("gemm" TILEGEMM_GEMM_ARGUMENTS " -> Tensor", tags);
   library.def("gemm_" TILEGEMM_IN_PLACE_ARGUMENTS " -> ()", tags);

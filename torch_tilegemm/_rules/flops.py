@@ -1,0 +1,30 @@
+"""What `FlopCounterMode` counts: as for ATen's products, two per multiply-add, and no epilogue."""
+
+import math
+from typing import Any
+
+import torch
+
+from .._ops import ops
+
+
+def register() -> None:
+    from torch.utils.flop_counter import register_flop_formula
+
+    register_flop_formula([ops.gemm, ops._gemm_with_pre_activation])(_dense)
+    register_flop_formula([ops.grouped_gemm, ops._grouped_gemm_with_pre_activation])(_grouped)
+    register_flop_formula(ops.gemm_)(_in_place)
+
+
+def _dense(a: torch.Size, *_: Any, out_shape: Any, **__: Any) -> int:
+    result = out_shape if isinstance(out_shape, torch.Size) else out_shape[0]
+    return _in_place(result, a)
+
+
+def _in_place(c: torch.Size, a: torch.Size, *_: Any, **__: Any) -> int:
+    return 2 * math.prod(c) * a[-1]
+
+
+def _grouped(a: torch.Size, b: torch.Size, *_: Any, **__: Any) -> int:
+    """An upper bound, since the host doesn't know where the last group ends."""
+    return 2 * math.prod(a) * b[-1]
