@@ -30,7 +30,11 @@ Feed feed_of(const OperandSignature& operand, const Signature& signature, const 
 
   const bool takes_any_strides = tile.family == Family::kFma || tile.family == Family::kSmall;
   Major major = tile.k_major_only ? Major::kK : operand.major;
-  if (signature.group_axis == Groups::Axis::kDepth && !takes_any_strides) major = Major::kMN;
+  // A group starts anywhere, so the axis that groups cut can't be the contiguous one.
+  if (!takes_any_strides) {
+    if (signature.group_axis == Groups::Axis::kDepth) major = Major::kMN;
+    if (signature.group_axis == Groups::Axis::kRows && &operand == &signature.a) major = Major::kK;
+  }
 
   const bool loadable = takes_any_strides || (operand.regular && operand.major == major);
   const bool direct = loadable && operand.resolved && operand.type == type;
