@@ -22,6 +22,8 @@ from torch_tilegemm import _spec
 from . import compiler
 from .compiler import CSRC, HERE, Unit
 
+# For code that throws: a sanitizer that is not preloaded leaves unwound frames poisoned.
+_THROWS = ("--param=asan-stack=0",)
 _attached = []
 
 
@@ -56,8 +58,9 @@ def build(architecture="sm_90", tiles=None, *, spec=None, multiprocessors=8, edi
         is_portable = tile and device.vendor == "hip" and tile.family == "fma"
         flags = architecture_flags(twin if is_portable else architecture)
         units.append(Unit(source, (*overlay, *flags) if tile else ()))
-    for source in sorted([*CSRC.glob("plan/*.cpp"), *CSRC.glob("kernels/*.cpp")]):
-        units.append(Unit(source, ("-Dtilegemm_backend=tilegemm_unfenced_backend",)))
+    units += [Unit(source) for source in sorted(CSRC.glob("kernels/*.cpp"))]
+    for source in sorted(CSRC.glob("plan/*.cpp")):
+        units.append(Unit(source, (*_THROWS, "-Dtilegemm_backend=tilegemm_unfenced_backend")))
     facts = {
         "ARCHITECTURE": f'"{architecture}"',
         "MULTIPROCESSORS": multiprocessors,
@@ -65,7 +68,7 @@ def build(architecture="sm_90", tiles=None, *, spec=None, multiprocessors=8, edi
         "WAVE_SIZE": device.wave_size,
     }
     definitions = tuple(f"-DEMULATED_{name}={value}" for name, value in facts.items())
-    units.append(Unit(HERE / "runtime.cpp", definitions))
+    units.append(Unit(HERE / "runtime.cpp", (*_THROWS, *definitions)))
     return compiler.link(architecture, units)
 
 

@@ -2,6 +2,7 @@
 // itself.
 #include "emulator/machine.h"
 
+#include <pthread.h>
 #include <sanitizer/asan_interface.h>
 #include <setjmp.h>
 #include <sys/mman.h>
@@ -15,6 +16,7 @@
 #include <random>
 #include <stdexcept>
 #include <string>
+#include <utility>
 
 extern "C" void __ubsan_get_current_report_data(const char** kind, const char** message,
                                                 const char** file, unsigned* line, unsigned* column,
@@ -185,6 +187,19 @@ void run_block(int block) {
   yield();
 }
 
+// The sanitizer does not see exceptions, so the frames that one unwinds would stay poisoned.
+[[noreturn]] void throw_to_caller(const std::string& cause) {
+  pthread_attr_t attributes;
+  void* stack;
+  size_t bytes;
+  pthread_getattr_np(pthread_self(), &attributes);
+  pthread_attr_getstack(&attributes, &stack, &bytes);
+  pthread_attr_destroy(&attributes);
+  const char* frame = static_cast<const char*>(__builtin_frame_address(0));
+  __asan_unpoison_memory_region(frame, static_cast<const char*>(stack) + bytes - frame);
+  throw std::runtime_error("emulator: " + cause);
+}
+
 }  // namespace
 
 Fence::Fence() { fence = this; }
@@ -193,8 +208,8 @@ Fence::~Fence() { fence = nullptr; }
 void launch(const Grid& shape, void (*function)(const void*), const void* argument) {
   if (shape.blocks < 1 || shape.blocks > INT32_MAX || shape.threads < 1 ||
       shape.threads > kMaxThreads) {
-    throw std::runtime_error("emulator: no GPU could launch " + std::to_string(shape.blocks) +
-                             " blocks of " + std::to_string(shape.threads) + " threads");
+    throw_to_caller("no GPU could launch " + std::to_string(shape.blocks) + " blocks of " +
+                    std::to_string(shape.threads) + " threads");
   }
   const std::lock_guard lock(device_mutex);
   static char* const shared_memory = map_with_guards(kSharedBytes);
@@ -213,9 +228,7 @@ void launch(const Grid& shape, void (*function)(const void*), const void* argume
 
   if (failure.empty()) return;
   for (Fiber& fiber : fibers) fiber.started = false;  // They are stuck somewhere in the kernel.
-  const std::string cause = "emulator: " + failure;
-  failure.clear();
-  throw std::runtime_error(cause);
+  throw_to_caller(std::exchange(failure, {}));
 }
 
 void fault(const char* cause) {

@@ -4,7 +4,6 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
-#include <stdexcept>
 #include <utility>
 
 #include "plan/backend.h"
@@ -132,9 +131,6 @@ void zero_memory(void* data, int64_t bytes, const Stream&) { std::memset(data, 0
 
 void launch_entry(void (*entry)(const void*), int64_t blocks, int threads, int shared_bytes,
                   const void* params) {
-  if (shared_bytes > EMULATED_SHARED_BYTES) {
-    throw std::runtime_error("emulator: a kernel wants more shared memory than the device has");
-  }
   emulator::launch({blocks, threads, EMULATED_WAVE_SIZE, shared_bytes}, entry, params);
 }
 

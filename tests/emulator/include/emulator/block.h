@@ -14,7 +14,10 @@ template <class Operands>
 struct Lanes {
   void* const* operands;
 
-  Operands& operator()(int lane) const { return *static_cast<Operands*>(operands[lane]); }
+  // The table is on the heap, where it may lie in the fence of a small tensor.
+  __attribute__((no_sanitize("address", "undefined"))) Operands& operator()(int lane) const {
+    return *static_cast<Operands*>(operands[lane]);
+  }
 };
 
 template <auto kInstruction, class Operands>
