@@ -51,7 +51,7 @@ def pytest_make_collect_report():
 
 
 def _fail_if_a_compiler_was_missing(report):
-    """CI installs every compiler, so a skip for want of one means that it tests less than it should."""
+    """CI installs every compiler, so a skip for want of one would hide a broken set-up."""
     if IN_CI and report.skipped and isinstance(report.longrepr, tuple):
         reason = report.longrepr[2]
         if re.search(r"compiler|nvcc|hipcc|clang|g\+\+", reason):

@@ -77,9 +77,8 @@ def sanitizers(args: argparse.Namespace) -> bool:
     results = list(run_checks(commands, args.jobs, {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}))
     for index, tool in enumerate(SANITIZERS):
         passed, clean = zip(*results[index * len(families) :][: len(families)], strict=True)
-        print(
-            f"{tool}: {sum(passed)} cases of {', '.join(families)}: {'clean' if all(clean) else 'FAILED'}"
-        )
+        verdict = "clean" if all(clean) else "FAILED"
+        print(f"{tool}: {sum(passed)} cases of {', '.join(families)}: {verdict}")
     return all(clean for _, clean in results)
 
 

@@ -1,0 +1,209 @@
+"""Shape lists, and the bench, check and tune commands."""
+
+import json
+import math
+import subprocess
+import sys
+
+import emulator
+import pytest
+import torch
+
+import torch_tilegemm
+from torch_tilegemm import _plans
+from torch_tilegemm.__main__ import main
+from torch_tilegemm._bench import measure, shapes
+from torch_tilegemm._bench.shapes import Shape
+from torch_tilegemm._bench.workload import Workload
+from torch_tilegemm._cli import tune
+from torch_tilegemm._tuning import TuningFile, Winner
+
+CPU = torch.device("cpu")
+PLAIN = "m,n,k,dtype\n8,16,32,float16\n1,2,3,bfloat16\n"
+
+
+def read(tmp_path, content):
+    path = tmp_path / "shapes.csv"
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return shapes.read_csv(path)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        PLAIN,
+        PLAIN.replace("\n", "\r\n"),
+        "\ufeff" + PLAIN,
+        PLAIN.upper(),
+        PLAIN.replace(",", ";"),
+        PLAIN.replace(",", "\t"),
+        PLAIN.replace(",", " , "),
+        PLAIN.replace("\n", ",,\n,,,,,\n\n"),
+        "# My model; v2\n" + PLAIN.replace("float16\n", "float16  # a comment\n# another\n", 1),
+        '"dtype","k","n","m"\n"fp16","32","16","8.0"\n"torch.bfloat16","3","2","1"',
+        "m,n,k,dtype\n8,16,32,float16\n1,2,3,\n",
+    ],
+)
+def test_shape_lists_read_the_same_however_they_are_saved(tmp_path, content):
+    assert read(tmp_path, content) == [Shape(8, 16, 32, dtype="float16"), Shape(1, 2, 3)]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "lists no shapes"),
+        ("8,16,32\n", ":1: the first row must name the columns"),
+        ("m,n,k,dtyp\n", ":1: unknown column 'dtyp'"),
+        ("m,n,k,M\n", ":1: column 'm' is repeated"),
+        ("m,n,k\n\n1,2\n", ":3: has 2 values, but the header has 3"),
+        ("m,n,k\n4,096,2,3\n", ":2: the value '3' is in no named column"),
+        ("m;n;k\n4.000;2;3\n", ":2: m is '4.000'"),
+        ("m,n,k\n1,0,3\n", ":2: n is '0'"),
+        ("m,n,k,layout\n1,2,3,row\n", ":2: layout is 'row'"),
+        ("m,n,k,dtype,epilogue\n1,2,3,int8,bias_gelu\n", ":2: epilogue is 'bias_gelu', but int8"),
+        (PLAIN.encode("utf-16"), "not UTF-8"),
+        pytest.param("#" * (5 << 20), "larger than the limit", id="huge"),
+    ],
+)
+def test_bad_shape_list_names_the_line_and_the_cause(tmp_path, content, message):
+    with pytest.raises(ValueError, match=f"shapes.csv.*{message}"):
+        read(tmp_path, content)
+
+
+def test_random_suites():
+    aligned, ragged = (shapes.resolve([name], {}) for name in ("random-aligned", "random-ragged"))
+    assert len(aligned) == len(ragged) == 150
+    assert all(math.gcd(s.m, s.n, s.k) % 64 == 0 for s in aligned)
+    assert all(8 <= extent <= 10_000 for s in ragged for extent in (s.m, s.n, s.k))
+    assert {s.layout for s in aligned} == {s.layout for s in ragged} == set(shapes.LAYOUTS)
+
+
+def test_bench_runs_every_kind_of_shape(tmp_path, device):
+    kinds = {
+        (s.suite if s.grouped else "other", s.dtype, s.layout, s.epilogue, min(s.batch, 3))
+        for s in shapes.resolve(["all"], {})
+    }
+    rows = [",".join(map(str, (*kind, 96, 48, 64))) for kind in sorted(kinds)]
+    listing, output, plot = (tmp_path / name for name in ("in.csv", "out.json", "out.svg"))
+    listing.write_text("\n".join(["suite,dtype,layout,epilogue,batch,m,n,k", *rows]))
+    options = [
+        "--device",
+        str(device),
+        "--seconds",
+        "0",
+        "--json",
+        str(output),
+        "--plot",
+        str(plot),
+    ]
+    assert main(["bench", str(listing), "5x3x2x1", "--host", *options]) == 0
+
+    report = json.loads(output.read_text())
+    assert len(report["shapes"]) == len(rows) + 1
+    last = report["shapes"][-1]
+    assert (last["batch"], last["m"], last["n"], last["k"]) == (5, 3, 2, 1)
+    assert last["ratio"] == min(last["peer_seconds"].values()) / last["seconds"]
+    assert report["suites"]["custom"]["geometric_mean"] == pytest.approx(last["ratio"])
+    assert "grouped" in plot.read_text()
+
+
+def test_bench_times_no_wrong_result(monkeypatch, capsys):
+    def one_element_off(a, b):
+        result = a @ b
+        result[-1, -1] += 8
+        return result
+
+    monkeypatch.setattr(Workload, "ours", lambda self, tile: one_element_off)
+    assert main(["bench", "64x64x64", "--device", "cpu"]) == 1
+    assert "FAILED: the result differs" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["bench", "4x4"], "neither MxNxK, nor a file"),
+        (["bench", "4x4x4", "--dtype", "int4"], "dtype is 'int4'"),
+        (["bench", "4x4x4", "--device", "cuda:99"], "this machine has cpu"),
+        (["check", "--tiles", "nothing"], "matches none of"),
+        (["tune", "4x4x4", "--device", "cpu"], "needs a GPU"),
+    ],
+)
+def test_bad_arguments_get_a_message(capsys, arguments, message):
+    assert main(arguments) == 1
+    assert message in capsys.readouterr().err
+
+
+def test_check_passes(device, capsys):
+    assert main(["check", "--device", str(device), "--cases", "3"]) == 0
+    assert capsys.readouterr().out.endswith(" passed, 0 failed\n")
+
+
+def test_check_prints_a_call_that_reproduces_a_mismatch(monkeypatch, capsys):
+    right = torch_tilegemm.reference.gemm
+    monkeypatch.setattr(torch_tilegemm.reference, "gemm", lambda **kwargs: right(**kwargs) + 1)
+    assert main(["check", "--device", "cpu", "--tiles", "planner", "--seed", "0"]) == 1
+    lines = capsys.readouterr().out.splitlines()
+    call = "\n".join(line.strip() for line in lines if line.startswith("    "))
+    with pytest.raises(AssertionError, match="are wrong"):
+        exec(call)
+    monkeypatch.undo()
+    exec(call)
+
+
+@pytest.fixture
+def emulated():
+    with emulator.attached("sm_90", ["mma_64x64", "mma_16x64"]):
+        yield
+        _plans.set_tuned(CPU, "", "", False)
+
+
+def test_stored_winner_overrides_the_cost_model(emulated, tmp_path):
+    workload = Workload(Shape(40, 24, 64), CPU)
+    sweep = measure.sweep(workload, budget=0, limit=3)
+    assert len(sweep.plans) == 3 and not sweep.wrong_plans
+    last = sweep.plans[-1][0]
+    sweep.plans[-1] = last, 1e-9
+    key, winner = tune.choose(sweep)
+    assert winner == Winner(last.plan, True, 1e-9)
+
+    TuningFile(tmp_path, "Card", "1").add(key, winner)
+    TuningFile(tmp_path, "Card", "1").add("another shape", winner)
+    (inputs,) = workload.make_inputs(1)
+    assert torch_tilegemm.explain(**inputs).plan == sweep.plans[0][0].plan
+    TuningFile(tmp_path, "Another card", "1").apply(CPU)
+    with pytest.warns(UserWarning, match="for another build"):
+        TuningFile(tmp_path, "Card", "2").apply(CPU)
+    assert not torch_tilegemm.explain(**inputs).tuned
+    TuningFile(tmp_path, "Card", "1").apply(CPU)
+    assert torch_tilegemm.explain(**inputs).tuned
+    assert torch_tilegemm.explain(**inputs).plan == last.plan
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda text: text[:-9], "damaged"),
+        (lambda text: "[]", "damaged"),
+        (lambda text: text.replace('"tile/split=1"', "7"), "damaged"),
+        (lambda text: text.replace("beats_vendor", "other"), "damaged"),
+        (lambda text: text.replace('"format": 1', '"format": 2'), "has format 2"),
+        (lambda text: text.replace('"Card"', '"Other"'), "another GPU"),
+    ],
+)
+def test_damaged_tuning_file_is_ignored_with_a_warning(tmp_path, damage, message):
+    file = TuningFile(tmp_path, "Card", "1")
+    file.add("key", Winner("tile/split=1", True, 1.0))
+    file.path.write_text(damage(file.path.read_text()))
+    with pytest.warns(UserWarning, match=f"ignores the tuning results.*{message}"):
+        assert file.read() == {}
+
+
+@pytest.mark.gpu
+def test_tuning_reaches_a_later_run(tmp_path, monkeypatch):
+    monkeypatch.setenv("TILEGEMM_TUNING", str(tmp_path))
+    assert main(["tune", "512x256x1024", "--plans", "4", "--seconds", "0"]) == 0
+    script = (
+        "import torch, torch_tilegemm; x = torch.ones(512, 1024, device='cuda').bfloat16();"
+        "assert torch_tilegemm.explain(x, x[:256].T).tuned"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=300)

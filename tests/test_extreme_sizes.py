@@ -1,0 +1,125 @@
+"""Sizes and strides that overflow 32 bits, or the limits of a grid, in every kernel family.
+
+Operands hold -1, 0 and 1, so sums are exact and stock PyTorch, a chunk at a time, is the reference.
+"""
+
+import filelock
+import pytest
+import torch
+
+import torch_tilegemm
+from torch_tilegemm import gemm, gemm_
+
+pytestmark = pytest.mark.gpu
+
+PAST_32_BITS = 2**31 + 2**20
+
+
+@pytest.fixture(autouse=True)
+def _one_at_a_time(tmp_path_factory):
+    """Parallel workers would not fit in the card's memory together."""
+    if torch.cuda.get_device_properties().total_memory < 30e9:
+        pytest.skip("needs 30 GB of GPU memory")
+    with filelock.FileLock(tmp_path_factory.getbasetemp().parent / "large-tensors.lock"):
+        yield
+        torch.cuda.empty_cache()
+
+
+def each_family(dtype):
+    """The planner's own choice, then a tile of each family."""
+    tiles = [tile for tile in torch_tilegemm.tiles() if dtype in tile.dtypes]
+    names = {tile.family: tile.name for tile in reversed(tiles) if "tf32" not in tile.name}
+    return [None, *names.values()]
+
+
+def ternary(*size, dtype=torch.bfloat16):
+    return torch.randint(-1, 2, size, dtype=dtype, device="cuda")
+
+
+def assert_is_product(result, a, b, tile):
+    """Spoils `result`, so that a later call on the same memory can't pass by writing nothing."""
+    if result.shape[-1] > result.shape[-2]:
+        result, a, b = result.mT, b.mT, a.mT
+    rows = max(1, 2**27 // max(a.shape[-1], result.shape[-1]))
+    for part, a_part in zip(result.split(rows, -2), a.split(rows, -2), strict=True):
+        assert torch.equal(part, (a_part.float() @ b.float()).to(part.dtype)), tile
+    result.fill_(99)
+
+
+@pytest.mark.parametrize("operand", ["a", "b"])
+@pytest.mark.parametrize("k_major", [True, False])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int8])
+def test_operand_of_over_2_31_elements(operand, k_major, dtype):
+    """Also far more than 65,535 tiles along its axis. Rows are aligned, but end inside a chunk."""
+    length = PAST_32_BITS // 64
+    if k_major:
+        large = ternary(length - 3, 80, dtype=dtype)[:, :67]
+    else:
+        large = ternary(67, length, dtype=dtype)[:, :-3].T
+    small = ternary(67, 16, dtype=dtype)[:, :9]
+    a, b = (large, small) if operand == "a" else (small.T, large.T)
+    for tile in each_family(dtype):
+        assert_is_product(gemm(a, b, tile=tile), a, b, tile)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_misaligned_operand_of_over_2_31_elements_is_packed_in_slices(dtype):
+    a, b = ternary(PAST_32_BITS // 67, 67, dtype=dtype), ternary(67, 9, dtype=dtype)
+    for tile in each_family(dtype):
+        assert torch_tilegemm.explain(a, b, tile=tile).scratch_bytes <= 512e6
+        assert_is_product(gemm(a, b, tile=tile), a, b, tile)
+
+
+@pytest.mark.parametrize("n", [46_360, 46_361])
+def test_result_of_over_2_31_elements(n):
+    a, b = ternary(46_349, 16), ternary(n, 16).T
+    for tile in each_family(a.dtype):
+        result = gemm(a, b, tile=tile)
+        gemm_(result, a, b, alpha=2, beta=-1, tile=tile)  # Reads and writes it: 2ab - ab.
+        assert_is_product(result, a, b, tile)
+        del result
+
+
+@pytest.mark.parametrize("far", ["batch", "rows", "columns"])
+def test_strides_that_reach_past_2_31_elements(far):
+    size, jump = (3, 70, 70), PAST_32_BITS // 64
+    stride = {"batch": (PAST_32_BITS // 2, 72, 1), "rows": (72, jump, 1), "columns": (72, 1, jump)}
+    memory = torch.empty(70 * jump, dtype=torch.bfloat16, device="cuda")
+    a, b, c = (memory.as_strided(size, stride[far], 8192 * index) for index in range(3))
+    a.copy_(ternary(*size))
+    b.copy_(ternary(*size))
+    for tile in each_family(a.dtype):
+        before = c.copy_(ternary(*size)).contiguous()
+        gemm_(c, a, b, tile=tile)
+        assert_is_product(c.contiguous() - before, a.contiguous(), b.contiguous(), tile)
+
+
+@pytest.mark.parametrize("batch", [(70_001,), (3, 70_001), (70_001, 3)])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_more_than_65535_batches(batch, dtype):
+    a = ternary(*batch, 5, 8, dtype=dtype)
+    b = ternary(*batch[-1:], 8, 8, dtype=dtype)  # Broadcasting keeps two batch axes apart.
+    for tile in each_family(dtype):
+        result = gemm(a, b, tile=tile)
+        assert torch.equal(result, (a[..., None] * b[..., None, :, :]).sum(-2)), tile
+        result.fill_(99)
+
+
+def test_batch_of_over_2_31_elements():
+    a, b = ternary(PAST_32_BITS // 4096 + 1, 64, 64), ternary(1, 64, 8)
+    b = b.expand(len(a), -1, -1).clone()
+    for tile in each_family(a.dtype):
+        assert_is_product(gemm(a, b, tile=tile).flatten(0, 1), a.flatten(0, 1), b[0], tile)
+
+
+@pytest.mark.parametrize("batch_invariant", [False, True])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64, torch.int8])
+def test_tiny_result_with_k_in_the_millions(dtype, batch_invariant):
+    k = 3_000_017
+    a, b = ternary(3, k + 15, dtype=dtype)[:, :k], ternary(k, 5, dtype=dtype)
+    expected = a.double() @ b.double()
+    for tile in each_family(dtype):
+        if tile is None or not tile.startswith("small"):  # Those give each sum to one thread.
+            result = gemm(a, b, out_dtype=torch.float32, batch_invariant=batch_invariant, tile=tile)
+            assert torch.equal(result.double(), expected), tile
+            result.fill_(99)

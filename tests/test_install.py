@@ -1,0 +1,213 @@
+"""Each way to install, into a new environment, tried outside the checkout.
+
+Every install shares this environment's build cache, so each binding is compiled only once.
+"""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from torch_tilegemm import _spec
+
+ROOT = Path(__file__).parents[1]
+SOURCES = ["csrc", "specs", "tools", "torch_tilegemm"]
+SOURCES += ["LICENSE", "MANIFEST.in", "pyproject.toml", "setup.py"]
+OLDEST_TORCH, NEWEST_TORCH = "torch==2.11.*", "torch==2.14.*"
+
+release = pytest.mark.release
+
+# The main job: a training step through the op, and the files that a rebuild needs.
+USE = """
+import json, pathlib, torch, torch_tilegemm
+from torch_tilegemm import _library, _spec
+a = torch.ones(4, 8, requires_grad=True)
+torch.ops.tilegemm.gemm(a, torch.ones(8, 2), activation="relu").sum().backward()
+assert a.grad.eq(2).all()
+include = pathlib.Path(torch_tilegemm.get_include())
+assert all((include / name).exists() for name in ("tile/gemm.h", "torch/ops.cpp", "hip/arch"))
+assert _spec.load().tiles
+binding = _library.load_binding()
+print(json.dumps({"include": str(include), "binding": str(binding.path), "torch": binding.torch}))
+"""
+
+
+def run(*command, cwd, **variables):
+    own = ("TILEGEMM_LIBRARIES", "PYTHONPATH", "TORCH_CUDA_ARCH_LIST", "PYTORCH_ROCM_ARCH")
+    environment = {name: value for name, value in os.environ.items() if name not in own}
+    result = subprocess.run(
+        list(map(str, command)),
+        cwd=cwd,
+        env=environment | {"CUDA_VISIBLE_DEVICES": "", "PIP_NO_COMPILE": "0"} | variables,
+        capture_output=True,
+        text=True,
+        timeout=3600,
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+class Environment:
+    def __init__(self, folder, has_torch=True):
+        """With torch, it sees the packages of the Python that runs the tests."""
+        self.folder, self.python = folder, folder / "bin" / "python"
+        creator = [ROOT / "tools/create_venv.py"] if has_torch else ["-m", "venv"]
+        run(sys.executable, *creator, folder, cwd=folder.parent)
+        for link in folder.glob("lib/*/site-packages/outer-environment.pth"):
+            # As plain paths, which leave out an editable install of this very package.
+            paths = [line.split("'")[1] for line in link.read_text().splitlines()]
+            link.write_text(
+                "\n".join(dict.fromkeys([*paths, str(Path(torch.__file__).parents[1])]))
+            )
+
+    def run(self, *arguments, **variables):
+        return run(self.python, *arguments, cwd=self.folder, **variables)
+
+    def pip(self, *arguments, **variables):
+        return self.run("-m", "pip", "--disable-pip-version-check", *arguments, **variables)
+
+    def use(self, **variables):
+        facts = json.loads(self.run("-c", USE, **variables))
+        assert facts["torch"].startswith(
+            self.run("-c", "import torch; print(torch.__version__)").strip()
+        )
+        return facts
+
+    def assert_ready(self, home=None):
+        """Works as installed, with no rebuild."""
+        facts = self.use(TILEGEMM_REBUILD="0")
+        assert Path(facts["include"]).is_relative_to(home or self.folder)
+        assert Path(facts["binding"]).is_relative_to(home or self.folder)
+
+
+@pytest.fixture
+def source(tmp_path):
+    folder = tmp_path / "source"
+    folder.mkdir()
+    for name in SOURCES:
+        if (ROOT / name).is_dir():
+            skipped = shutil.ignore_patterns("_lib", "__pycache__")
+            shutil.copytree(ROOT / name, folder / name, ignore=skipped)
+        else:
+            shutil.copy(ROOT / name, folder)
+    return folder
+
+
+@pytest.fixture
+def environment(tmp_path):
+    yield Environment(tmp_path / "environment")
+    shutil.rmtree(tmp_path / "environment")
+
+
+@pytest.fixture
+def empty(tmp_path):
+    yield Environment(tmp_path / "empty", has_torch=False)
+    shutil.rmtree(tmp_path / "empty")  # With a CUDA torch it holds several gigabytes.
+
+
+def test_folder(source, environment):
+    environment.pip("install", source)
+    shutil.rmtree(source)
+    environment.assert_ready()
+    assert "binding" in environment.run("-m", "torch_tilegemm", "info")
+    assert "1x2x3" in environment.run("-m", "torch_tilegemm", "bench", "1x2x3", "--seconds", "0")
+
+
+def test_wheel_from_an_sdist(source, environment, tmp_path):
+    hook = "import sys; sys.path.insert(0, 'tools'); import build_backend as b; b.build_sdist('..')"
+    environment.pip("install", "setuptools>=70.1")
+    run(environment.python, "-c", hook, cwd=source)
+    shutil.rmtree(source)
+    environment.pip(
+        "wheel", "--no-deps", "--no-cache-dir", "-w", tmp_path, *tmp_path.glob("*.tar.gz")
+    )
+    (wheel,) = tmp_path.glob("*-py3-none-linux_*.whl")
+    environment.pip("install", wheel)
+    environment.assert_ready()
+
+
+@release
+def test_editable(source, environment):
+    environment.pip("install", "--editable", source)
+    environment.assert_ready(home=source)
+
+
+@release
+def test_git_url(source, environment):
+    identity = ("-c", "user.name=test", "-c", "user.email=test@example.com")
+    for command in (("init",), ("add", "."), (*identity, "commit", "-m", "Test")):
+        run("git", *command, cwd=source)
+    environment.pip("install", f"git+{source.as_uri()}")
+    environment.assert_ready()
+
+
+@release
+def test_no_network(source, environment):
+    environment.pip("install", "setuptools>=70.1")
+    environment.pip("install", "--no-index", source)
+    environment.assert_ready()
+
+
+@release
+def test_no_torch_yet_then_both_ends_of_the_range(source, empty):
+    """The build gets the newest torch, a CUDA build, while the same command installs the oldest."""
+    empty.pip("install", source, OLDEST_TORCH)
+    assert empty.use()["torch"].startswith("2.11.")
+    run_op_tests(empty)
+    empty.pip("install", "--upgrade", NEWEST_TORCH)
+    assert empty.use()["torch"].startswith("2.14.")
+    run_op_tests(empty)
+
+
+def run_op_tests(environment):
+    environment.pip("install", "expecttest", "hypothesis", "numpy", "pytest")
+    tests = sorted({*ROOT.glob("tests/test_op*.py"), *ROOT.glob("tests/test_autograd*.py")})
+    assert tests
+    environment.run("-m", "pytest", "-p", "no:cacheprovider", "-k", "not emulat", *tests)
+
+
+@release
+def test_wheel_built_for_another_torch(source, environment, empty, tmp_path):
+    """`python -m build` sees no target, and a cached wheel may come from any environment."""
+    empty.pip("install", "build")
+    other = OLDEST_TORCH if torch.__version__ >= "2.12" else NEWEST_TORCH
+    (tmp_path / "constraints").write_text(other)
+    constraints = dict.fromkeys(
+        ["PIP_CONSTRAINT", "PIP_BUILD_CONSTRAINT"], str(tmp_path / "constraints")
+    )
+    empty.run("-m", "build", "--wheel", "--outdir", tmp_path, source, **constraints)
+    environment.pip("install", *tmp_path.glob("*.whl"))
+    assert not Path(environment.use()["binding"]).is_relative_to(environment.folder)
+
+
+@release
+def test_uv(source, environment):
+    """uv builds in an environment of its own, with the newest torch."""
+    environment.pip("install", "uv")
+    environment.run(
+        "-m", "uv", "pip", "install", "--python", environment.python, "--no-deps", source
+    )
+    assert Path(environment.use()["include"]).is_relative_to(environment.folder)
+
+
+@release
+def test_docker_build_compiles_every_tile_once(source, environment):
+    """No GPU, and TORCH_CUDA_ARCH_LIST. sm_90 has nearly every tile, and the rest are added."""
+    environment.pip("install", source, TORCH_CUDA_ARCH_LIST="9.0")
+    environment.assert_ready()
+    (manifest,) = environment.folder.glob("lib/*/site-packages/torch_tilegemm/_lib/kernels-*.json")
+    built = json.loads(manifest.read_text())
+    assert any(name.startswith("wgmma") for name in built["tiles"])
+    assert built["notes"] == [] and built["size"] <= 30e6
+
+    for tile in _spec.load().tiles:
+        if tile.name not in built["tiles"] and tile.architectures[0].startswith("sm_"):
+            options = ("--architectures", tile.architectures[0], "--tiles", tile.name)
+            environment.run(
+                "-m", "torch_tilegemm", "build", "--only", "kernels", "--strict", *options
+            )

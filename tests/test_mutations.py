@@ -1,0 +1,30 @@
+"""The properties can fail: each fault planted in a kernel's real source is caught."""
+
+import emulator
+import pytest
+from test_properties import CPU, check_tile
+
+from torch_tilegemm._check import Mismatch
+
+WAIT = "          arch::wait_for_copies<kStages - 2>();\n"
+BARRIER = "          arch::sync_block();\n"
+MUTATIONS = {
+    "removed barrier": ("cuda/mma_gemm.h", WAIT + BARRIER, WAIT),
+    "removed wait": ("cuda/mma_gemm.h", WAIT + BARRIER, BARRIER),
+    "wrong mask along K": (
+        "kernels/operands.h",
+        "item.k_begin, item.rows}",
+        "item.k_begin + 1, item.rows}",
+    ),
+    "wrong mask on stores": ("kernels/run.h", "if (i < count) target", "if (i <= count) target"),
+}
+
+
+@pytest.mark.parametrize("mutation", MUTATIONS)
+def test_mutation_is_caught(mutation):
+    header, old, new = MUTATIONS[mutation]
+    with (
+        emulator.attached("sm_90", ["mma_64x64"], edits={header: (old, new)}),
+        pytest.raises((Mismatch, RuntimeError), match=r"are wrong|was overwritten|emulator: "),
+    ):
+        check_tile("mma_64x64", CPU, examples=200, shrink=False)
