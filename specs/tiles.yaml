@@ -198,7 +198,7 @@ tiles:
     atom: m16n8k16
     stages: 4
     copy: block_raked
-    swizzle: xor
+    swizzle: lane_groups
     blocks_per_sm: 2
 
   - name: mma_128x256
@@ -210,7 +210,7 @@ tiles:
     atom: m16n8k16
     stages: 3
     copy: block_raked
-    swizzle: xor
+    swizzle: lane_groups
 
   - name: mma_16x64
     family: mma
@@ -270,7 +270,7 @@ tiles:
     atom: m8n8k4
     stages: 4
     copy: block_raked
-    swizzle: xor
+    swizzle: padded
     blocks_per_sm: 2
 
   - name: mma_f64_128x64
@@ -278,11 +278,12 @@ tiles:
     architectures: [sm_90, sm_100, sm_103, sm_110, sm_120, sm_121]
     types: [float64]
     block: [128, 64, 16]
-    wave: [32, 32]
-    atom: m16n8k8
-    stages: 4
+    wave: [64, 32]
+    atom: m16n8k4
+    stages: 3
     copy: block_raked
-    swizzle: xor
+    swizzle: padded
+    blocks_per_sm: 2
 
   - name: mma_f64_128x128
     family: mma
@@ -290,10 +291,10 @@ tiles:
     types: [float64]
     block: [128, 128, 16]
     wave: [64, 32]
-    atom: m16n8k8
+    atom: m16n8k4
     stages: 4
     copy: block_raked
-    swizzle: xor
+    swizzle: padded
 
   # TMA and wgmma: Hopper.
   - {name: wgmma_128x256, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],

@@ -18,6 +18,15 @@
 
 namespace tilegemm::detail {
 
+// How the spec brings one order of one operand into shared memory, and lays it out there.
+template <Major kOrder, class StoredCopy, class SwizzleType, int kPaddingElements>
+struct Storage {
+  using Copy = Oriented<kOrder, StoredCopy>;
+  using Swizzle = SwizzleType;
+  static constexpr Major kMajor = kOrder;
+  static constexpr int kPadding = kPaddingElements;
+};
+
 template <class Config>
 struct MmaKernel {
   static constexpr bool kOnTarget = Config::kOnTarget;
@@ -40,19 +49,17 @@ struct MmaKernel {
   using Sums = typename TilingOf<typename Config::Element>::C;  // The same for all of its types.
 
   // One operand's part of a stage.
-  template <class T, int kLines, Major kMajor, class StoredCopy>
+  template <class T, int kLines, class Storage>
   struct Planes {
-    static constexpr int kRowBytes = (kMajor == Major::kK ? kBlockK : kLines) * sizeof(T);
-    SharedTile<T, StoredLayout<kMajor, kLines, kBlockK>,
-               typename Config::template Swizzle<kRowBytes>>
-        planes[kPlanes];
+    using Layout = StoredLayout<Storage::kMajor, kLines, kBlockK, Storage::kPadding>;
+    SharedTile<T, Layout, typename Storage::Swizzle> planes[kPlanes];
 
     TILEGEMM_DEVICE void fetch(const Panel& panel, int64_t plane_stride, int64_t k_tile) {
       TILEGEMM_UNROLL
       for (int plane = 0; plane < kPlanes; ++plane) {
-        const auto source = panel.aligned<T, kMajor>(plane * plane_stride);
-        copy_async<Oriented<kMajor, StoredCopy>>(tile<kLines, kBlockK>(source, 0, k_tile),
-                                                 planes[plane].view());
+        const auto source = panel.aligned<T, Storage::kMajor>(plane * plane_stride);
+        copy_async<typename Storage::Copy>(tile<kLines, kBlockK>(source, 0, k_tile),
+                                           planes[plane].view());
       }
     }
 
@@ -149,13 +156,13 @@ struct MmaKernel {
   template <class T>
   static TILEGEMM_DEVICE void choose_orders(const Launch& launch, const WorkItem& item,
                                             Sums& sums) {
-    using AK = Planes<T, kBlockM, Major::kK, typename Config::CopyAK>;
-    using BK = Planes<T, kBlockN, Major::kK, typename Config::CopyBK>;
+    using AK = Planes<T, kBlockM, typename Config::AK>;
+    using BK = Planes<T, kBlockN, typename Config::BK>;
     if constexpr (Config::kKMajorOnly) {
       main_loop<T, AK, BK>(launch, item, sums);
     } else {
-      using AMN = Planes<T, kBlockM, Major::kMN, typename Config::CopyAMN>;
-      using BMN = Planes<T, kBlockN, Major::kMN, typename Config::CopyBMN>;
+      using AMN = Planes<T, kBlockM, typename Config::AMN>;
+      using BMN = Planes<T, kBlockN, typename Config::BMN>;
       if (launch.a_major == Major::kK) {
         launch.b_major == Major::kK ? main_loop<T, AK, BK>(launch, item, sums)
                                     : main_loop<T, AK, BMN>(launch, item, sums);
@@ -166,15 +173,17 @@ struct MmaKernel {
     }
   }
 
+  // One work item per block. In a loop over them, the compiler would compute the addresses of
+  // every main loop up front, and spill them.
   static TILEGEMM_DEVICE void run(const Launch& launch) {
     WorkQueue queue(launch, kBlockM, kBlockN, arch::block_index(), arch::block_count());
-    for (WorkItem item; queue.next(item);) {
-      Sums sums = {};
-      with_listed_type<kStoredTypes>(launch.a.type, [&](auto tag) TILEGEMM_INLINE_LAMBDA {
-        choose_orders<typename decltype(tag)::Type>(launch, item, sums);
-      });
-      finish_tile<kThreads, kSharedBytes>(launch, item, sums);
-    }
+    WorkItem item;
+    if (!queue.next(item)) return;
+    Sums sums = {};
+    with_listed_type<kStoredTypes>(launch.a.type, [&](auto tag) TILEGEMM_INLINE_LAMBDA {
+      choose_orders<typename decltype(tag)::Type>(launch, item, sums);
+    });
+    finish_tile<kThreads, kSharedBytes>(launch, item, sums);
   }
 };
 

@@ -72,7 +72,7 @@ struct FmaKernel {
           }
         }
         const auto source = tile<kLines, kBlockK>(panel.strided<T>(), 0, k_tile);
-        if (panel.depth_stride <= panel.line_stride) {
+        if (panel.runs_along_k()) {
           copy_elements<AlongK>(source, stage);
         } else {
           copy_elements<AlongLines>(source, stage);

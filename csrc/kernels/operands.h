@@ -62,6 +62,11 @@ struct Panel {
     }
   }
 
+  // Whether neighbouring threads should read along K. A stride of 0 gains nothing from them.
+  TILEGEMM_DEVICE bool runs_along_k() const {
+    return static_cast<uint64_t>(depth_stride - 1) <= static_cast<uint64_t>(line_stride - 1);
+  }
+
   template <class T, Major kMajor>
   TILEGEMM_DEVICE bool is_aligned() const {
     const int64_t inner = kMajor == Major::kK ? depth_stride : line_stride;

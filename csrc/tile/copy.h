@@ -126,28 +126,29 @@ TILEGEMM_DEVICE void copy_async(const Source& source, const Destination& destina
   constexpr int kFromVector = detail::vector_size<Distribution, Source>();
   constexpr int kToVector = detail::vector_size<Distribution, Destination>();
   constexpr int kVector = kFromVector < kToVector ? kFromVector : kToVector;
-  constexpr int kSize = sizeof(T);
-  static_assert(kVector * kSize >= 4,
+  constexpr int kBytes = kVector * sizeof(T);
+  static_assert(kBytes >= 4,
                 "an asynchronous copy moves at least 4 bytes at a time: promise the source's "
                 "alignment with make_tensor<16>, or use cooperative_copy");
 
   const auto from = partition<Distribution>(source, this_thread());
   const auto to = partition<Distribution>(destination, this_thread());
-  if (source.template extent<0>() >= Distribution::kRows &&
-      source.template extent<1>() >= Distribution::kColumns) {
+  constexpr int kAxis = detail::kRunAxis<Distribution>;
+  if (kVector == 1 || source.template extent<kAxis>() % kVector == 0) {
     TILEGEMM_UNROLL
     for (int first = 0; first < Distribution::kRegisters; first += kVector) {
-      arch::copy_async<kVector * kSize>(&to(first), &from(first));
+      arch::copy_async<kBytes>(&to(first), &from(first), from.contains(first) ? kBytes : 0);
     }
-    return;
-  }
-  TILEGEMM_UNROLL
-  for (int first = 0; first < Distribution::kRegisters; first += kVector) {
-    const Coordinate step = Distribution::step(first);
-    const int room = detail::kRunAxis<Distribution> == 0 ? from.room.row - step.row
-                                                         : from.room.column - step.column;
-    const int valid = !from.contains(first) ? 0 : kVector > 1 && room < kVector ? room : kVector;
-    arch::copy_async<kVector * kSize>(&to(first), &from(first), valid * kSize);
+  } else {
+    // Lines end inside a vector. A copy of a variable size takes many registers, so this rare case
+    // stays a loop.
+    TILEGEMM_NO_UNROLL
+    for (int first = 0; first < Distribution::kRegisters; first += kVector) {
+      const Coordinate step = Distribution::step(first);
+      const int room = kAxis == 0 ? from.room.row - step.row : from.room.column - step.column;
+      const int valid = !from.contains(first) ? 0 : room < kVector ? room : kVector;
+      arch::copy_async<kBytes>(&to(first), &from(first), valid * static_cast<int>(sizeof(T)));
+    }
   }
 }
 

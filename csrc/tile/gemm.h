@@ -47,6 +47,10 @@ TILEGEMM_HOST_DEVICE constexpr int static_extent(int axis) {
   return std::remove_reference_t<Operand>::Layout::static_extent(axis);
 }
 
+TILEGEMM_HOST_DEVICE constexpr bool may_be_equal(int first, int second) {
+  return first == second || first == kDynamic || second == kDynamic;
+}
+
 // An operand indexed by those of (v, i, j) that it has.
 template <class Operand, bool kHasV>
 struct Indexed {

@@ -126,11 +126,18 @@ TILEGEMM_HOST_DEVICE auto reshape(Storage& registers) {
   return make_tensor(registers.values, Packed<kExtents...>{});
 }
 
+// Swaps the last two axes, of a matrix or of a batch of them.
 template <class View>
-TILEGEMM_HOST_DEVICE auto transpose(const View& matrix) {
-  static_assert(View::kRank == 2, "transpose takes a tensor of two axes");
-  return matrix.template view<View::kAlignment>(
-      0, make_layout(matrix.layout.template axis<1>(), matrix.layout.template axis<0>()));
+TILEGEMM_HOST_DEVICE auto transpose(const View& tensor) {
+  static_assert(View::kRank == 2 || View::kRank == 3, "transpose takes a tensor of 2 or 3 axes");
+  const auto rows = tensor.layout.template axis<View::kRank - 2>();
+  const auto columns = tensor.layout.template axis<View::kRank - 1>();
+  if constexpr (View::kRank == 2) {
+    return tensor.template view<View::kAlignment>(0, make_layout(columns, rows));
+  } else {
+    return tensor.template view<View::kAlignment>(0,
+                                                  make_layout(tensor.layout.first, columns, rows));
+  }
 }
 
 namespace detail {

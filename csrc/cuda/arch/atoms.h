@@ -72,6 +72,11 @@ struct Mma16x8x8 : detail::MmaAtom<T, 16, 8> {
 };
 
 template <class T>
+struct Mma16x8x4 : detail::MmaAtom<T, 16, 4> {
+  static_assert(std::is_same_v<T, double>, "Mma16x8x4 multiplies double, from sm_90 on");
+};
+
+template <class T>
 struct Mma8x8x4 : detail::MmaAtom<T, 8, 4> {
   static_assert(std::is_same_v<T, double>, "Mma8x8x4 multiplies double");
 };

@@ -46,7 +46,16 @@ TILEGEMM_DEVICE void mma(Array<double, 2>& c, const Array<double, 1>& a,
                : "d"(a[0]), "d"(b[0]));
 }
 
-// sm_90 and later.
+// These two need sm_90 or later.
+TILEGEMM_DEVICE void mma(Array<double, 4>& c, const Array<double, 2>& a,
+                         const Array<double, 1>& b) {
+  asm volatile(
+      "mma.sync.aligned.m16n8k4.row.col.f64.f64.f64.f64"
+      " {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+      : "+d"(c[0]), "+d"(c[1]), "+d"(c[2]), "+d"(c[3])
+      : "d"(a[0]), "d"(a[1]), "d"(b[0]));
+}
+
 TILEGEMM_DEVICE void mma(Array<double, 4>& c, const Array<double, 4>& a,
                          const Array<double, 2>& b) {
   asm volatile(

@@ -4,7 +4,8 @@ from ..tile import Tile
 from .amd import MfmaTile, WmmaTile
 from .fma import FmaTile
 from .mma import MmaTile
+from .small import SmallTile
 from .wgmma import WgmmaTile
 
-_CLASSES: tuple[type[Tile], ...] = (FmaTile, MmaTile, WgmmaTile, MfmaTile, WmmaTile)
+_CLASSES: tuple[type[Tile], ...] = (FmaTile, SmallTile, MmaTile, WgmmaTile, MfmaTile, WmmaTile)
 FAMILIES = {tile_class.family: tile_class for tile_class in _CLASSES}

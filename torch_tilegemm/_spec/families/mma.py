@@ -34,6 +34,7 @@ _ATOMS = {
     "m16n8k8": _Atom(
         "Mma16x8x8", (16, 8, 8), {("float32", "tf32"): "mma", ("float64", "native"): "mma_sm90"}
     ),
+    "m16n8k4": _Atom("Mma16x8x4", (16, 8, 4), {("float64", "native"): "mma_sm90"}),
     "m8n8k4": _Atom("Mma8x8x4", (8, 8, 4), {("float64", "native"): "mma"}),
 }
 
@@ -59,7 +60,7 @@ class MmaTile(Tile):
             "math": read_choice(entry, "math", ("native", "tf32", "split")),
             "stages": entry["stages"].integer(2, 8),
             "copy": read_pattern(entry["copy"], patterns),
-            "swizzle": read_choice(entry, "swizzle", SWIZZLES),
+            "swizzle": read_choice(entry, "swizzle", (*SWIZZLES, "lane_groups", "padded")),
             "blocks_per_sm": read_integer(entry, "blocks_per_sm", 1, 8),
         }
 
@@ -107,16 +108,21 @@ class MmaTile(Tile):
 
     @property
     def shared_bytes(self) -> int:
-        m, n, k = self.block
         planes = _SPLIT_PLANES if self.math == "split" else 1
-        return self.stages * planes * (m + n) * k * self.stored_bytes
+        largest = (
+            max(operand.layout.size_bytes for operand in self.operands() if operand.name == name)
+            for name in "ab"
+        )
+        return self.stages * planes * sum(largest)
 
     def operands(self) -> list[Operand]:
         operands = []
         for name, major, shape in self.stored_shapes():
             if major == "k" or not self.k_major_only:
+                padding = self.chunk_bytes if self.swizzle == "padded" else 0
+                swizzle = "none" if padding else self.swizzle
                 layout = SharedLayout(
-                    *shape, self.stored_bytes, _BANKS, self.swizzle, self.chunk_bytes
+                    *shape, self.stored_bytes, _BANKS, swizzle, self.chunk_bytes, padding
                 )
                 copy = fit_copy(self.copy, layout, self.threads, _WAVE_SIZE)
                 read = self._fragment_read(name, major)
@@ -132,14 +138,19 @@ class MmaTile(Tile):
         )
 
     def members(self) -> list[str]:
-        xor = f"XorSwizzle<kRowBytes, {_BANKS}, {self.chunk_bytes}>"
         stored = "bfloat16" if self.math == "split" else self.types[0]
         return [
             f"using Element = {ELEMENTS[stored].cpp};",
             *constants(kWavesM=self.waves[0], kWavesN=self.waves[1]),
             *constants(kKMajorOnly=self.k_major_only),
             f"template <class T> using Atom = {_ATOMS[self.atom].cpp}<T>;",
-            "template <int kRowBytes>",
-            f"using Swizzle = {xor if self.swizzle == 'xor' else 'NoSwizzle'};",
-            *(f"using Copy{operand.label} = {operand.copy.cpp()};" for operand in self.operands()),
+            *map(self._storage, self.operands()),
         ]
+
+    def _storage(self, operand: Operand) -> str:
+        layout = operand.layout
+        padding = layout.padding_bytes // layout.element_bytes
+        arguments = (
+            f"Major::k{operand.major.upper()}, {operand.copy.cpp()}, {layout.cpp()}, {padding}"
+        )
+        return f"using {operand.label} = Storage<{arguments}>;"

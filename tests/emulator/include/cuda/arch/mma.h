@@ -15,7 +15,7 @@ struct MmaSync {
   static constexpr At a(int lane, int i) {
     const int group = lane >> 2, member = lane & 3;
     switch (kK) {
-      case 4: return {group, member};
+      case 4: return {group + (i & 1 ? 8 : 0), member};
       case 8: return {group + (i & 1 ? 8 : 0), member + (i >= 2 ? 4 : 0)};
       case 16: return {group + (i & 2 ? 8 : 0), 2 * member + (i & 1) + (i >= 4 ? 8 : 0)};
       default: return {group + (i & 4 ? 8 : 0), 4 * member + (i & 3) + (i >= 8 ? 16 : 0)};

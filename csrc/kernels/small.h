@@ -1,0 +1,308 @@
+// The kernels for huge batches of small matrices, where memory is the limit.
+//
+// SmallByThreads gives a few results to each thread, and reads its operands straight through the
+// cache: for the tiniest matrices, and for shallow products. SmallByWaves gives a whole tile to
+// each wave, which has shared memory of its own and never waits for another. Both take any size and
+// any strides, and neither splits K or takes groups.
+#pragma once
+
+#include <type_traits>
+#include <utility>
+
+#include "kernels/epilogue.h"
+#include "kernels/operands.h"
+#include "kernels/runtime.h"
+#include "tile/batched.h"
+#include "tile/tiling.h"
+
+namespace tilegemm::detail {
+
+struct SmallLaunch {
+  Launch launch;
+  Spread spread;    // By threads only.
+  uint32_t chunks;  // Work items along the inner batch.
+  uint32_t items;
+  bool only_rounds;  // The result is the sum, in the operands' type.
+};
+
+// Takes the last digit, of base `count`, off `index`. Most counts are 1, and need no division.
+TILEGEMM_DEVICE uint32_t take_digit(uint32_t& index, uint32_t count) {
+  if (count == 1) return 0;
+  const uint32_t whole = index;
+  index = whole < count ? 0 : whole / count;
+  return whole - index * count;
+}
+
+// The work item of `tile_m` x `tile_n` results in each of `matrices` matrices.
+TILEGEMM_DEVICE WorkItem small_item(const SmallLaunch& small, uint32_t index, int matrices,
+                                    int tile_m, int tile_n) {
+  const Launch& launch = small.launch;
+  WorkItem item = {};
+  item.column = int64_t{take_digit(index, launch.tiles_n)} * tile_n;
+  item.row = int64_t{take_digit(index, launch.tiles_m)} * tile_m;
+  item.inner = take_digit(index, small.chunks) * matrices;
+  item.outer = index;
+  item.rows = smaller<int64_t>(tile_m, launch.m - item.row);
+  item.columns = smaller<int64_t>(tile_n, launch.n - item.column);
+  item.k_end = launch.k;
+  return item;
+}
+
+template <class Config>
+struct SmallByThreads {
+  using Sum = typename Config::Sum;
+  static constexpr bool kOnTarget = Config::kOnTarget;
+  static constexpr int kThreads = Config::kThreads;
+  static constexpr int kMinBlocks = Config::kBlocksPerSm;
+  static constexpr int kSharedBytes = 0;
+  static constexpr int kMatrices = Config::kMatrices;  // These three are one thread's.
+  static constexpr int kRows = Config::kBlockM;
+  static constexpr int kColumns = Config::kBlockN;
+  using Share = BatchShare<kMatrices, kRows, kColumns>;
+
+  template <class T>
+  static TILEGEMM_DEVICE auto batch_of(const Panel& panel, int matrices, const Matrix& matrix) {
+    const auto first = panel.strided<T>();
+    return make_tensor(first.data, make_layout(mode(matrices, matrix.inner_stride),
+                                               first.layout.first, first.layout.rest.first));
+  }
+
+  static TILEGEMM_DEVICE void run(const SmallLaunch& small) {
+    const Launch& launch = small.launch;
+    const Spread spread = small.spread;
+    const Share share(spread, arch::thread_index());
+    if (!share.has_work()) return;
+
+    for (uint32_t index = arch::block_index(); index < small.items; index += arch::block_count()) {
+      const int chunk = kMatrices * spread.matrices;
+      const WorkItem item =
+          small_item(small, index, chunk, kRows * spread.rows, kColumns * spread.columns);
+      const int matrices = smaller<int64_t>(chunk, launch.batch.inner - item.inner);
+
+      Registers<Sum, kMatrices, kRows, kColumns> sums = {};
+      with_listed_type<Config::kTypes>(launch.a.type, [&](auto tag) TILEGEMM_INLINE_LAMBDA {
+        using T = typename decltype(tag)::Type;
+        batched_gemm(share, batch_of<T>(panel_of_a(launch, item), matrices, launch.a),
+                     batch_of<T>(panel_of_b(launch, item), matrices, launch.b), sums);
+      });
+
+      // Calls finish_run(run, its sums) if the thread's line number `line` lies inside the result.
+      const auto with_line = [&](int line, int place, auto finish_run) TILEGEMM_INLINE_LAMBDA {
+        const int matrix = share.matrix(line % kMatrices), row = share.row(line / kMatrices);
+        if (matrix >= matrices || row >= item.rows || share.column(0) >= item.columns) return;
+        Array<Sum, kColumns> values;
+        TILEGEMM_UNROLL
+        for (int j = 0; j < kColumns; ++j) values[j] = sums[place + j * kMatrices * kRows];
+        finish_run(Run<kColumns>{.row = item.row + row,
+                                 .column = item.column + share.column(0),
+                                 .count = smaller(kColumns, item.columns - share.column(0)),
+                                 .outer = item.outer,
+                                 .inner = item.inner + matrix},
+                   values);
+      };
+      if (small.only_rounds) {
+        with_listed_type<Config::kTypes>(launch.a.type, [&](auto tag) TILEGEMM_INLINE_LAMBDA {
+          TILEGEMM_UNROLL
+          for (int line = 0; line < kMatrices * kRows; ++line) {
+            with_line(line, line, [&](const auto& run, const auto& values) TILEGEMM_INLINE_LAMBDA {
+              run.template write<typename decltype(tag)::Type>(launch.epilogue.d, values);
+            });
+          }
+        });
+        continue;
+      }
+      // The epilogue is too large to unroll, so the sums file past it.
+      TILEGEMM_NO_UNROLL
+      for (int line = 0; line < kMatrices * kRows; ++line) {
+        with_line(line, 0, [&](const auto& run, const auto& values) TILEGEMM_INLINE_LAMBDA {
+          finish(launch.epilogue, run, values);
+        });
+        TILEGEMM_UNROLL
+        for (int i = 1; i < sums.kSize; ++i) sums[i - 1] = sums[i];
+      }
+    }
+  }
+};
+
+template <class Config>
+struct SmallByWaves {
+  using Sum = typename Config::Sum;
+  static constexpr bool kOnTarget = Config::kOnTarget;
+  static constexpr int kThreads = Config::kThreads;
+  static constexpr int kMinBlocks = Config::kBlocksPerSm;
+  static constexpr int kSharedBytes = Config::kSharedBytes;
+  static constexpr int kLanes = Config::kWaveSize;
+  static constexpr int kWaves = kThreads / kLanes;
+  static constexpr int kM = Config::kBlockM;
+  static constexpr int kN = Config::kBlockN;
+  static constexpr int kK = Config::kBlockK;
+
+  template <class T>
+  static constexpr int kVector = kMaxVectorBytes / sizeof(T);
+
+  // No factor looks past the lane, so every wave has the same distribution, over its own tiles.
+  template <int kRows, int kColumns, int kRun>
+  using WaveCopy = BlockRaked<kRows, kColumns, kLanes, smaller(kRun, kRows* kColumns / kLanes)>;
+
+  template <class T, Major kMajor, int kLines>
+  using Operand = SharedTile<T, StoredLayout<kMajor, kLines, kK, kVector<T>>>;
+  template <class T>
+  using Result = SharedTile<T, RowMajor<kM, kN, kN + 8>>;
+
+  // A wave's memory holds a and b, and later the result.
+  static constexpr int kWaveBytes = kSharedBytes / kWaves;
+  template <class Tile>
+  static TILEGEMM_DEVICE auto place(int offset_bytes = 0) {
+    static_assert(sizeof(Tile) <= kWaveBytes);
+    char* mine = arch::shared_memory() + this_thread().wave * kWaveBytes;
+    return reinterpret_cast<Tile*>(mine + offset_bytes)->view();
+  }
+
+  // Calls visit(view) on the operand's place in shared memory, which has the operand's own order.
+  template <class T, int kLines, class Visit>
+  static TILEGEMM_DEVICE void with_place(const Panel& panel, int offset_bytes, Visit visit) {
+    if (panel.runs_along_k()) {
+      visit(place<Operand<T, Major::kK, kLines>>(offset_bytes));
+    } else {
+      visit(place<Operand<T, Major::kMN, kLines>>(offset_bytes));
+    }
+  }
+
+  template <class View>
+  static TILEGEMM_DEVICE void fetch(const Panel& panel, int64_t k_tile, const View& destination) {
+    using T = typename View::Element;
+    constexpr Major kMajor = View::Layout::static_stride(1) == 1 ? Major::kK : Major::kMN;
+    constexpr int kLines = static_extent<View>(0);
+    constexpr int kRows = kMajor == Major::kK ? kLines : kK;
+    constexpr int kColumns = kMajor == Major::kK ? kK : kLines;
+    if (panel.is_aligned<T, kMajor>()) {
+      return copy_async<Oriented<kMajor, WaveCopy<kRows, kColumns, kVector<T>>>>(
+          tile<kLines, kK>(panel.aligned<T, kMajor>(), 0, k_tile), destination);
+    }
+    constexpr int kBand = smaller(kRows, 8 * kLanes / kColumns);  // Eight loads in flight.
+    using Elements = Oriented<kMajor, WaveCopy<kBand, kColumns, 1>>;
+    const auto source = tile<kLines, kK>(panel.strided<T>(), 0, k_tile);
+    TILEGEMM_NO_UNROLL
+    for (int band = 0; band < kRows / kBand; ++band) {
+      const int i = kMajor == Major::kK ? band : 0, j = band - i;
+      RegisterTile<T, Elements> values;
+      load(values, tile<Elements::kRows, Elements::kColumns>(source, i, j));
+      store(values, tile<Elements::kRows, Elements::kColumns>(destination, i, j));
+    }
+  }
+
+  template <class T>
+  using TilingOf = typename Config::template WaveTiling<T>;
+  using Sums = typename TilingOf<typename Config::Element>::C;
+
+  template <class T>
+  static TILEGEMM_DEVICE void multiply(const Panel& a, const Panel& b, Sums& sums) {
+    using Tiling = TilingOf<T>;
+    constexpr int kStepK = Tiling::Atom::kK;
+    constexpr int kOffsetOfB = (kM * kK + (kM + kK - smaller(kM, kK)) * kVector<T>)*sizeof(T);
+    TILEGEMM_NO_UNROLL
+    for (int64_t k_tile = 0; k_tile * kK < a.depth; ++k_tile) {
+      with_place<T, kM>(a, 0, [&](auto tile) TILEGEMM_INLINE_LAMBDA { fetch(a, k_tile, tile); });
+      with_place<T, kN>(b, kOffsetOfB,
+                        [&](auto tile) TILEGEMM_INLINE_LAMBDA { fetch(b, k_tile, tile); });
+      arch::commit_copies();
+      arch::wait_for_copies<0>();
+      arch::sync_wave();
+
+      with_place<T, kM>(a, 0, [&](auto a_tile) TILEGEMM_INLINE_LAMBDA {
+        with_place<T, kN>(b, kOffsetOfB, [&](auto b_tile) TILEGEMM_INLINE_LAMBDA {
+          TILEGEMM_UNROLL
+          for (int step = 0; step < kK / kStepK; ++step) {
+            typename Tiling::A a_fragment;
+            typename Tiling::B b_fragment;
+            load_operand(a_fragment, tile<kM, kStepK>(a_tile, 0, step));
+            load_operand(b_fragment, tile<kN, kStepK>(b_tile, 0, step));
+            Tiling::multiply_add(sums, a_fragment, b_fragment);
+          }
+        });
+      });
+      arch::sync_wave();
+    }
+  }
+
+  // The way out for a result that is only rounded, into aligned rows.
+  template <class T>
+  static TILEGEMM_DEVICE void round_and_store(const Matrix& d, const WorkItem& item,
+                                              const Sums& sums) {
+    const auto staged = place<Result<T>>();
+    store(sums, staged);
+    arch::sync_wave();
+    RegisterTile<T, WaveCopy<kM, kN, kVector<T>>> rows;
+    load(rows, staged);
+    T* corner = origin<T>(d, item) + item.row * d.row_stride + item.column;
+    if (item.rows == kM && item.columns == kN) {
+      store(rows, make_tensor<16>(corner, row_major(Int<kM>{}, Int<kN>{}, d.row_stride)));
+    } else {
+      store(rows, make_tensor<16>(corner, row_major(item.rows, item.columns, d.row_stride)));
+    }
+  }
+
+  static TILEGEMM_DEVICE void run(const SmallLaunch& small) {
+    const Launch& launch = small.launch;
+    for (uint32_t index = arch::block_index() * kWaves + this_thread().wave; index < small.items;
+         index += arch::block_count() * kWaves) {
+      const WorkItem item = small_item(small, index, 1, kM, kN);
+      Sums sums = {};
+      with_listed_type<Config::kTypes>(launch.a.type, [&](auto tag) TILEGEMM_INLINE_LAMBDA {
+        using T = typename decltype(tag)::Type;
+        multiply<T>(panel_of_a(launch, item), panel_of_b(launch, item), sums);
+        if (small.only_rounds) round_and_store<T>(launch.epilogue.d, item, sums);
+      });
+      if (!small.only_rounds) {
+        const auto staged = place<Result<Sum>>();
+        store(sums, staged);
+        arch::sync_wave();
+        finish_staged<kM, kN, kLanes>(launch, item, 0, staged.data, staged.template stride<0>(),
+                                      this_thread().lane);
+      }
+      arch::sync_wave();
+    }
+  }
+};
+
+template <class Config>
+void launch_small(const Launch& given, const Stream& stream) {
+  SmallLaunch small = {.launch = given, .spread = {1, 1, 1}};
+  Launch& launch = small.launch;
+  Epilogue& epilogue = launch.epilogue;
+  if (launch.batch.outer > launch.batch.inner) {  // Threads spread over the inner level only.
+    std::swap(launch.batch.outer, launch.batch.inner);
+    for (Matrix* matrix : {&launch.a, &launch.b, &epilogue.d, &epilogue.pre_activation, &epilogue.c,
+                           &epilogue.bias, &epilogue.a_scale, &epilogue.b_scale}) {
+      std::swap(matrix->outer_stride, matrix->inner_stride);
+    }
+  }
+  small.only_rounds =
+      is_plain(epilogue) && is_one(epilogue.alpha) && epilogue.d.type == launch.a.type;
+
+  Spread& spread = small.spread;
+  if constexpr (Config::kByWaves) {
+    small.only_rounds &= epilogue.d.column_stride == 1 && has_aligned_lines(epilogue.d);
+  } else {
+    // Along each axis, the fewest threads that need no more work items than the most would.
+    const auto fit = [](int64_t wanted, int most) {
+      return ceil_div(wanted, ceil_div(wanted, most));
+    };
+    spread.columns = fit(ceil_div(launch.n, Config::kBlockN), Config::kThreads);
+    spread.rows = fit(ceil_div(launch.m, Config::kBlockM), Config::kThreads / spread.columns);
+    spread.matrices = Config::kThreads / (spread.columns * spread.rows);
+  }
+  launch.tiles_m = ceil_div(launch.m, Config::kBlockM * spread.rows);
+  launch.tiles_n = ceil_div(launch.n, Config::kBlockN * spread.columns);
+  small.chunks = ceil_div(launch.batch.inner, Config::kMatrices * spread.matrices);
+  small.items = launch.batch.outer * small.chunks * launch.tiles_m * launch.tiles_n;
+
+  if constexpr (Config::kByWaves) {
+    using Kernel = SmallByWaves<Config>;
+    launch_kernel<Kernel>(ceil_div(small.items, Kernel::kWaves), stream, small);
+  } else {
+    launch_kernel<SmallByThreads<Config>>(small.items, stream, small);
+  }
+}
+
+}  // namespace tilegemm::detail
