@@ -86,7 +86,7 @@ struct MatrixKernel {
     if (!queue.next(item)) return;
 
     Sums sums = {};
-    with_listed_type<Config::kTypes>(launch.a.type, [&](auto tag) {
+    with_listed_type<Config::kTypes>(launch.a.type, [&](auto tag) TILEGEMM_INLINE_LAMBDA {
       main_loop<typename decltype(tag)::Type>(launch, item, sums);
     });
     finish_tile<kThreads, kSharedBytes>(arch::reread(launch), item, sums);

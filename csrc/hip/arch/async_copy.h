@@ -13,7 +13,9 @@ namespace tilegemm::arch {
 template <int kBytes>
 TILEGEMM_DEVICE void copy_async(void* shared, const void* global, int valid_bytes = kBytes) {
   static_assert(kBytes == 4 || kBytes == 8 || kBytes == 16, "a copy moves 4, 8 or 16 bytes");
-  using Words = uint32_t __attribute__((vector_size(kBytes), may_alias));
+  struct alignas(kBytes) Words {
+    uint32_t words[kBytes / 4];
+  };
   Words words = {};
   if (valid_bytes == kBytes) words = *static_cast<const Words*>(global);
   *static_cast<Words*>(shared) = words;
