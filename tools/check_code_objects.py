@@ -113,7 +113,7 @@ def main(library: Path) -> int:
     problems = []
     found = defaultdict(list)
     for kernel in kernels_of(library):
-        name = kernel.tile_name or kernel.symbol
+        name = kernel.tile_name or llvm("cxxfilt", kernel.symbol).strip()
         problems += [f"{name} on {kernel.architecture}: {fault}" for fault in faults(kernel, spec)]
         found[kernel.architecture, kernel.tile_name or "(other kernels)"].append(kernel.notes)
 

@@ -46,7 +46,9 @@ class Architecture:
         if "wgmma" in instructions and target != "90a":
             value["instructions"].fail("wgmma exists only on sm_90, with `target: 90a`")
 
-        wave_size = "64" if name.startswith("gfx9") else "32"
+        wave_size = 64 if name.startswith("gfx9") else 32
+        if value["wave_size"].integer(32, 64) != wave_size:
+            value["wave_size"].fail(f"{name} has waves of {wave_size} lanes")
         banks = value.get("banks")
         flushes = value.get("flushes_subnormals")
         return cls(
@@ -54,7 +56,7 @@ class Architecture:
             vendor=vendor,
             target=target,
             shared_bytes=value["shared_bytes"].integer(1024, 1024 * 1024),
-            wave_size=int(value["wave_size"].choice(f"wave size of {name}:", [wave_size])),
+            wave_size=wave_size,
             banks=int(banks.choice("bank count", ["32", "64"])) if banks else 32,
             instructions=instructions,
             flushes_subnormals=flushes.boolean() if flushes else False,

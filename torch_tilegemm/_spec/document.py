@@ -222,6 +222,9 @@ def parse_document(data: bytes, path: Path) -> Value:
         cause = f"not valid YAML: {error.problem}"
         if error.context and error.context_mark:
             cause += f", {error.context} from line {error.context_mark.line + 1}"
+        before, no_break_space, _ = data.partition("\N{NO-BREAK SPACE}".encode())
+        if no_break_space:  # Comes with text pasted from a web page, and looks like a space.
+            cause += f" (line {len((before + b'.').splitlines())} has a no-break space)"
         line = error.problem_mark.line + 1 if error.problem_mark else None
         raise SpecError(path, line, cause) from None
     except yaml.reader.ReaderError as error:
