@@ -8,16 +8,17 @@ ARGS ?=
 
 VENV := .venv
 BIN := $(VENV)/bin
+RUN := @PATH="$(CURDIR)/$(BIN):$$PATH"
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 CPP_FILES = $(shell find csrc tests examples -regex '.*\.\(h\|cuh\|cpp\|cu\|hip\)')
 
 .PHONY: demo test lint format stress release-check clean
 
 demo: $(VENV)/.installed
-	$(BIN)/python examples/train.py $(ARGS)
+	$(RUN) python examples/train.py $(ARGS)
 
 test: $(VENV)/.test
-	$(BIN)/python -m pytest -n auto --maxprocesses 12 $(ARGS)
+	$(RUN) python -m pytest -n auto --maxprocesses 12 $(ARGS)
 
 lint: $(VENV)/.lint
 	$(BIN)/python -m ruff check
@@ -32,11 +33,12 @@ format: $(VENV)/.lint
 
 # Needs a GPU: 100,000 random cases, repeats under load, and compute-sanitizer.
 stress: $(VENV)/.installed
-	$(BIN)/python tools/stress.py $(ARGS)
+	$(RUN) python tools/stress.py $(ARGS)
 
 # What is too slow for CI: every tile once, both ends of the torch range, and every way to install.
 release-check: $(VENV)/.test
-	$(BIN)/python -m pytest -n auto --maxprocesses 12 --release $(ARGS)
+	$(RUN) python -m pytest -n auto --maxprocesses 12 --release $(ARGS)
+	PYTHON="$(CURDIR)/$(BIN)/python" .ci/hip --all
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info torch_tilegemm/_lib

@@ -132,29 +132,31 @@ def choose_device() -> torch.device:
     return device
 
 
+def kernel_name(symbol: str) -> str | None:
+    """A tile's name, a helper kernel's, or the whole symbol for another library's GEMM."""
+    if "tilegemm" not in symbol:
+        return f"{symbol} (not ours)" if re.search(r"nvjet|gemm|Cijk", symbol) else None
+    found = re.search(r"tile_(\w+)::", symbol) or re.search(r"(\w+)Kernel", symbol)
+    return found[1] if found else symbol
+
+
+def op_name(event: torch.autograd.profiler_util.FunctionEvent) -> str | None:
+    """An op appears again inside itself, once autograd has passed it on."""
+    is_nested = event.cpu_parent and event.cpu_parent.name.startswith("tilegemm::")
+    return event.name if event.name.startswith("tilegemm::") and not is_nested else None
+
+
 def describe_kernels(run: Run, windows: Tensor) -> str:
     """Profiles one more step."""
     activity = ProfilerActivity.CUDA if windows.is_cuda else ProfilerActivity.CPU
     with profile(activities=[activity], acc_events=True) as profiler:
         run.step(windows)
-    counts: collections.Counter[str] = collections.Counter()
-    for event in profiler.events():
-        if windows.is_cuda and (
-            kernel := re.search(r"tilegemm.*?(?:tile_(\w+)|(\w+)Kernel\b(?!.*tile_))", event.name)
-        ):
-            counts[kernel[1] or kernel[2].lower()] += 1
-        elif windows.is_cuda and re.search(r"nvjet|gemm|Cijk", event.name):
-            counts[f"{event.name} (not ours)"] += 1
-        elif event.name.startswith("tilegemm::") and not is_nested(event):
-            counts[event.name] += 1
+    names = (kernel_name(e.name) if windows.is_cuda else op_name(e) for e in profiler.events())
+    counts = collections.Counter(filter(None, names))
     title = (
         "Kernels in one step" if windows.is_cuda else "Ops in one step (ATen runs them on a CPU)"
     )
     return "\n".join([f"{title}:", *(f"{n:6} x {name}" for name, n in counts.most_common())])
-
-
-def is_nested(event: torch.autograd.profiler_util.FunctionEvent) -> bool:
-    return bool(event.cpu_parent and event.cpu_parent.name.startswith("tilegemm::"))
 
 
 def print_comparison(ours: Run, stock: Run) -> None:

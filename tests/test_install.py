@@ -166,9 +166,8 @@ def test_no_torch_yet_then_both_ends_of_the_range(source, empty):
 
 def run_op_tests(environment):
     environment.pip("install", "expecttest", "hypothesis", "numpy", "pytest")
-    tests = sorted({*ROOT.glob("tests/test_op*.py"), *ROOT.glob("tests/test_autograd*.py")})
-    assert tests
-    environment.run("-m", "pytest", "-p", "no:cacheprovider", "-k", "not emulat", *tests)
+    tests = ROOT / "tests" / "binding"
+    environment.run("-m", "pytest", "-p", "no:cacheprovider", "-k", "not emulat", tests)
 
 
 @release

@@ -54,10 +54,8 @@ class Shape:
                 raise ValueError(f"{field} is {value!r}, but must be one of {', '.join(choices)}")
         if self.epilogue not in self._epilogues():
             what = "grouped" if self.grouped else self.dtype
-            choices = self._epilogues()
-            raise ValueError(
-                f"epilogue is {self.epilogue!r}, but {what} takes {', '.join(choices)}"
-            )
+            allowed = ", ".join(self._epilogues())
+            raise ValueError(f"epilogue is {self.epilogue!r}, but {what} takes {allowed}")
 
     def _epilogues(self) -> Collection[str]:
         dtype = DTYPES[self.dtype]
@@ -141,7 +139,7 @@ def read_csv(path: Path, defaults: Mapping[str, str] | None = None) -> list[Shap
                 header = _parse_header(_cells(line, delimiter))
             else:
                 shapes.append(_parse({**(defaults or {}), **_row(header, _cells(line, delimiter))}))
-        except (ValueError, csv.Error) as error:
+        except ValueError as error:
             raise ValueError(f"{path}:{number}: {error}") from None
     if not shapes:
         raise ValueError(f"{path}: lists no shapes")
@@ -160,7 +158,10 @@ def _read_text(path: Path) -> str:
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
-    (cells,) = csv.reader([line], delimiter=delimiter, skipinitialspace=True, strict=True)
+    try:
+        (cells,) = csv.reader([line], delimiter=delimiter, skipinitialspace=True, strict=True)
+    except csv.Error as error:
+        raise ValueError(f"is not one row of CSV ({error}); check its quotes") from None
     cells[-1] = re.sub(r"\s+#.*", "", cells[-1])
     return [cell.strip() for cell in cells]
 
@@ -186,6 +187,11 @@ def _row(header: list[str], cells: list[str]) -> dict[str, str]:
     if any(named[len(cells) :]):
         raise ValueError(f"has {len(cells)} values, but the header has {len(header)}")
     row = {name: cell for name, cell in zip(named, cells, strict=False) if cell}
+    for name in ("suite", "name"):
+        if not row.get(name, "").isprintable():
+            raise ValueError(f"{name} is {row[name]!r}, but must be printable text")
+        if row.get(name, "").lower() == "total":
+            raise ValueError("is a row of totals, not a shape; delete it")
     if "" in row:
         raise ValueError(f"the value {row['']!r} is in no named column")
     return row

@@ -20,7 +20,8 @@ T = TypeVar("T")
 FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 REAL = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 COMPLEX = (torch.complex64, torch.complex128)
-OPERANDS = (*REAL, *COMPLEX, torch.int8, *FLOAT8)
+_PROMOTABLE = (*REAL, *COMPLEX, torch.int8)
+OPERANDS = (*_PROMOTABLE, *FLOAT8)
 
 # Stands in where no tile is forced: for the planner's own choice, and for the CPU's ATen path.
 ANY_TILE = Tile("", "", OPERANDS, 32, 32, 16)
@@ -211,7 +212,7 @@ class _Draw:
             return dtype, self.pick([dtype, dtype, *FLOAT8])
         if not self.one_in(8):
             return dtype, dtype
-        pairs = itertools.product((*REAL, *COMPLEX, torch.int8), repeat=2)
+        pairs = itertools.product(_PROMOTABLE, _PROMOTABLE)
         return self.pick([pair for pair in pairs if torch.promote_types(*pair) == dtype])
 
     def result_type(self, dtype: torch.dtype) -> torch.dtype:
