@@ -30,9 +30,10 @@ def _reveal_target() -> None:
         env={name: value for name, value in os.environ.items() if name not in hiding},
         cwd=os.sep,
     )
-    sys.path += [
-        path for path in json.loads(paths.splitlines()[-1]) if path and path not in sys.path
-    ]
+    target = [path for path in json.loads(paths.splitlines()[-1]) if path]
+    # Packages that a .pth file links in escape pip's isolation, and come before what it provides.
+    sys.path[:] = [p for p in sys.path if not (p in target and p.endswith("-packages"))]
+    sys.path += [path for path in target if path not in sys.path]
 
 
 def _missing(names: list[str]) -> list[str]:
