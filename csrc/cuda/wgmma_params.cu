@@ -5,7 +5,6 @@
 #include <string>
 
 #include "cuda/runtime.cuh"
-#include "plan/signature.h"
 
 namespace tilegemm::detail {
 namespace {

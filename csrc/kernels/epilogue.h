@@ -45,7 +45,7 @@ template <Types kTypes, class Value, class Patch>
 TILEGEMM_DEVICE void finish_values(const Epilogue& epilogue, Patch& patch,
                                    Array<Value, Patch::kCount> values) {
   constexpr int kCount = Patch::kCount;
-  const auto add = [&](Value factor, const Matrix& matrix) {
+  const auto add = [&](Value factor, const Matrix& matrix) TILEGEMM_INLINE_LAMBDA {
     if constexpr (kTypes == Types::kAll) {
       add_scaled(values, factor, read_any<Value>(matrix, patch));
     } else {

@@ -24,7 +24,8 @@ struct RepairKernel {
   };
   static constexpr int kSharedBytes = sizeof(Shared);
 
-  using Fetched = RegisterTile<float, BlockRaked<kSide, kDepth, kThreads, 1>>;
+  static constexpr int kRun = kSide * kDepth / kThreads;
+  using Fetched = RegisterTile<float, BlockRaked<kSide, kDepth, kThreads, kRun>>;
 
   static TILEGEMM_DEVICE void run(const Repair& repair) {
     if (!*repair.any_flag) return;
@@ -37,30 +38,18 @@ struct RepairKernel {
     for (WorkItem item; queue.next(item);) {
       if (!read_flags(repair, item, shared)) continue;
 
-      const Matrix &a = launch.a, &b = launch.b;
-      const int64_t depth = item.k_end - item.k_begin;
-      const auto a_rows = make_tensor(
-          origin<const float>(a, item) + item.row * a.row_stride + item.k_begin * a.column_stride,
-          make_layout(mode(item.rows, a.row_stride), mode(depth, a.column_stride)));
-      const auto b_columns =
-          make_tensor(origin<const float>(b, item) + item.column * b.column_stride +
-                          item.k_begin * b.row_stride,
-                      make_layout(mode(item.columns, b.column_stride), mode(depth, b.row_stride)));
-
+      // Each step fetches one slice of K while it multiplies the one before.
       Registers<float, kPerThread, kPerThread> sums = {};
-      Fetched next_a, next_b;
-      load(next_a, tile<kSide, kDepth>(a_rows, 0, 0));
-      load(next_b, tile<kSide, kDepth>(b_columns, 0, 0));
-      for (int64_t step = 1; (step - 1) * kDepth < depth; ++step) {
-        store(next_a, shared.a.view());
-        store(next_b, shared.b.view());
-        arch::sync_block();
-        if (step * kDepth < depth) {
-          load(next_a, tile<kSide, kDepth>(a_rows, 0, step));
-          load(next_b, tile<kSide, kDepth>(b_columns, 0, step));
+      for (int64_t k = item.k_begin; k < item.k_end + kDepth; k += kDepth) {
+        const Fetched a = fetch(launch.a, item, item.row, item.rows, k);
+        const Fetched b = fetch(transposed(launch.b), item, item.column, item.columns, k);
+        if (k > item.k_begin) {
+          gemm(tile<kPerThread, kDepth>(shared.a.view(), row, 0),
+               tile<kPerThread, kDepth>(shared.b.view(), column, 0), sums);
         }
-        gemm(tile<kPerThread, kDepth>(shared.a.view(), row, 0),
-             tile<kPerThread, kDepth>(shared.b.view(), column, 0), sums);
+        arch::sync_block();
+        store(a, shared.a.view());
+        store(b, shared.b.view());
         arch::sync_block();
       }
 
@@ -80,6 +69,25 @@ struct RepairKernel {
         for (int next = 1; next < kPerThread * kPerThread; ++next) sums[next - 1] = sums[next];
       }
     }
+  }
+
+  // The operands are the caller's, so they may have another type, bits and a transform.
+  static TILEGEMM_DEVICE Fetched fetch(const Matrix& lines, const WorkItem& item,
+                                       int64_t first_line, int count, int64_t k) {
+    const Coordinate mine = Fetched::Distribution::origin(this_thread());
+    const int64_t left = item.k_end - k - mine.column;
+    Fetched fetched = {};
+    if (mine.row < count && left > 0) {
+      const Run<kRun> run{.row = first_line + mine.row,
+                          .column = k + mine.column,
+                          .count = int(smaller<int64_t>(kRun, left)),
+                          .outer = item.outer,
+                          .inner = item.inner};
+      const Array<float, kRun> values = read_any<float>(lines, run);
+      TILEGEMM_UNROLL
+      for (int i = 0; i < kRun; ++i) fetched[i] = i < run.count ? values[i] : 0;
+    }
+    return fetched;
   }
 
   // Brings the item's flags into shared memory, and tells every thread whether any is set.

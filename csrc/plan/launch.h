@@ -48,7 +48,14 @@ constexpr bool is_usual(const Epilogue& epilogue, DType sum) {
   return true;
 }
 
-constexpr bool is_column_major(const Matrix& matrix) {
+TILEGEMM_HOST_DEVICE constexpr Matrix transposed(Matrix matrix) {
+  const int64_t row_stride = matrix.row_stride;
+  matrix.row_stride = matrix.column_stride;
+  matrix.column_stride = row_stride;
+  return matrix;
+}
+
+TILEGEMM_HOST_DEVICE constexpr bool is_column_major(const Matrix& matrix) {
   return matrix.row_stride == 1 && matrix.column_stride != 1;
 }
 

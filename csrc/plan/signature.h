@@ -9,13 +9,6 @@
 
 namespace tilegemm::detail {
 
-constexpr Matrix transposed(Matrix matrix) {
-  const int64_t row_stride = matrix.row_stride;
-  matrix.row_stride = matrix.column_stride;
-  matrix.column_stride = row_stride;
-  return matrix;
-}
-
 constexpr std::array<Matrix*, 6> matrices_of(Epilogue& epilogue) {
   return {&epilogue.d,    &epilogue.pre_activation, &epilogue.c,
           &epilogue.bias, &epilogue.a_scale,        &epilogue.b_scale};
