@@ -9,11 +9,6 @@
 namespace tilegemm::detail {
 namespace {
 
-// Under a dispatch mode, arithmetic inside a kernel would ignore the lazy bits.
-Tensor materialized(const Tensor& tensor) {
-  return tensor.defined() ? tensor.resolve_conj().resolve_neg() : tensor;
-}
-
 // float64 holds every int8 sum exactly. For float32 it escapes a lowered oneDNN precision.
 ScalarType multiplied_type(const Call& call, ScalarType operand_type) {
   const bool lowered =
@@ -83,7 +78,7 @@ void evaluate_by_rows(const Call& call, const Signature& signature, const Output
 void evaluate_groups(const Call& call, const Signature& signature, const Outputs& outputs) {
   const bool cuts_rows = call.b.dim() == 3;
   const int64_t total = call.a.size(cuts_rows ? 0 : 1);
-  const Tensor ends = call.offsets.to(at::kLong).contiguous();
+  const Tensor ends = materialized(call.offsets).to(at::kLong).contiguous();
   int64_t begin = 0;
   for (int64_t group = 0; group < ends.size(0); ++group) {
     const int64_t end = std::clamp(ends.const_data_ptr<int64_t>()[group], begin, total);
@@ -107,6 +102,7 @@ void run_with_aten(const Call& original, const Signature& signature, const Outpu
   const VectorAxes vectors{original.a.dim() == 1, original.b.dim() == 1};
   const ScalarType type = multiplied_type(original, signature.operand_type);
 
+  // Under a dispatch mode, arithmetic inside a kernel would ignore the lazy bits.
   Call call = original;
   call.a = transformed_operand(call.a_transform, materialized(call.a)).to(type);
   call.b = transformed_operand(call.b_transform, materialized(call.b)).to(type);

@@ -53,8 +53,8 @@ Tensor readable(const Tensor& term, Transform& transform, const Call& call,
           ? is_groupable(type, signature) && !term.is_conj() && !term.is_neg()
           : to_dtype(type) && (transform == Transform::kNone || !c10::isIntegralType(type, true));
   if (as_it_is) return term;
-  const Tensor value = transformed_operand(std::exchange(transform, Transform::kNone),
-                                           term.resolve_conj().resolve_neg());
+  const Tensor value =
+      transformed_operand(std::exchange(transform, Transform::kNone), materialized(term));
   return value.to(epilogue_type(signature));
 }
 
@@ -78,7 +78,10 @@ bool is_groupable(ScalarType type, const Signature& signature) {
   return type == own || (own == at::kFloat && (type == at::kBFloat16 || type == at::kHalf));
 }
 
-LoweredCall::LoweredCall(const Call& call, const Signature& signature, const Outputs& outputs) {
+LoweredCall::LoweredCall(const Call& call, const Signature& signature, const Outputs& outputs)
+    : a_scale_(materialized(call.a_scale)),
+      b_scale_(materialized(call.b_scale)),
+      offsets_(materialized(call.offsets)) {
   const Axes result{call.a.dim() > 1, call.b.dim() > 1};
   problem_.m = result.rows ? call.a.size(-2) : 1;
   problem_.n = result.columns ? call.b.size(-1) : 1;
@@ -99,8 +102,8 @@ LoweredCall::LoweredCall(const Call& call, const Signature& signature, const Out
                        .pre_activation = describe(outputs.pre_activation, result),
                        .c = describe(c_, result, c_transform),
                        .bias = describe(bias_, {.rows = false}),
-                       .a_scale = describe(call.a_scale, {}),
-                       .b_scale = describe(call.b_scale, {}),
+                       .a_scale = describe(a_scale_, {}),
+                       .b_scale = describe(b_scale_, {}),
                        .alpha = describe(call.alpha, integer_result),
                        .beta = describe(call.beta, integer_result),
                        .activation = call.activation};
@@ -130,7 +133,7 @@ void LoweredCall::describe_dense(const Call& call, const Outputs& outputs) {
     const auto result = [&](const Tensor& d) { return stride_from_end(d, level + result_axes); };
     // In the order of batched_matrices().
     axes_.push_back({size,
-                     {input(call.b), input(call.b_scale), input(call.a), input(call.a_scale),
+                     {input(call.b), input(b_scale_), input(call.a), input(a_scale_),
                       result(outputs.d), result(outputs.pre_activation), result(c_)}});
   }
 }
@@ -138,10 +141,10 @@ void LoweredCall::describe_dense(const Call& call, const Outputs& outputs) {
 void LoweredCall::describe_groups(const Call& call, const Outputs& outputs) {
   const bool cuts_rows = call.b.dim() == 3;
   problem_.groups = {.axis = cuts_rows ? Groups::Axis::kRows : Groups::Axis::kDepth,
-                     .type = call.offsets.scalar_type() == at::kInt ? DType::kInt32 : DType::kInt64,
-                     .ends = call.offsets.const_data_ptr(),
-                     .stride = call.offsets.stride(0),
-                     .count = call.offsets.size(0)};
+                     .type = offsets_.scalar_type() == at::kInt ? DType::kInt32 : DType::kInt64,
+                     .ends = offsets_.const_data_ptr(),
+                     .stride = offsets_.stride(0),
+                     .count = offsets_.size(0)};
   problem_.b.inner_stride = stride_from_end(call.b, 2);
   problem_.epilogue.bias.inner_stride = stride_from_end(bias_, 1);
   problem_.epilogue.d.inner_stride = stride_from_end(outputs.d, 2);

@@ -43,8 +43,13 @@ class LoweredCall {
 
   Problem problem_;
   c10::SmallVector<BatchAxis, 4> axes_;  // In the end, only those that `run` loops over.
-  Tensor c_;                             // These two may be converted copies.
+
+  // The call's own tensors, or copies that the back end can read.
+  Tensor c_;
   Tensor bias_;
+  Tensor a_scale_;
+  Tensor b_scale_;
+  Tensor offsets_;
 };
 
 }  // namespace tilegemm::detail

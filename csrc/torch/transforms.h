@@ -8,6 +8,11 @@ namespace tilegemm::detail {
 // float32 for narrower types, else the type itself.
 ScalarType wide_type(ScalarType type);
 
+// A copy without conj and neg bits, if the tensor has any.
+inline Tensor materialized(const Tensor& tensor) {
+  return tensor.is_conj() || tensor.is_neg() ? tensor.resolve_conj().resolve_neg() : tensor;
+}
+
 // Like Tensor::to, but takes the real part where `type` is real.
 Tensor convert(const Tensor& tensor, ScalarType type);
 

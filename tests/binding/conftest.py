@@ -1,7 +1,8 @@
-import pytest
-import torch
+import functools
 
 import emulator
+import pytest
+import torch
 
 # One for each type of sum, and one on tensor cores.
 EMULATED_TILES = [
@@ -11,12 +12,21 @@ EMULATED_TILES = [
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
 
 
+@functools.cache
+def _emulated_library():
+    """Even finding that nothing is stale takes longer than most of these tests."""
+    library = emulator.build("sm_90", EMULATED_TILES)
+    emulator.load(library)
+    return str(library)
+
+
 def _device(name):
-    if name == "emulator":
-        with emulator.attached("sm_90", EMULATED_TILES):
-            yield torch.device("cpu")
-    else:
+    if name != "emulator":
         yield torch.device(name)
+        return
+    torch.ops.tilegemm._attach_cpu_backend(_emulated_library())
+    yield torch.device("cpu")
+    torch.ops.tilegemm._detach_cpu_backend()
 
 
 @pytest.fixture(params=["cpu", "emulator", CUDA])
@@ -29,6 +39,16 @@ def any_device(request):
 def kernel_device(request):
     """The devices on which our kernels run."""
     yield from _device(request.param)
+
+
+@pytest.fixture
+def compiler():
+    """torch.compile with no memory of other tests, and without a minute's set-up of vector code."""
+    from torch._inductor import config
+
+    torch.compiler.reset()
+    with config.patch({"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False}):
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -226,14 +226,20 @@ def test_transformed_operand_is_rounded_to_its_own_type(any_device):
     assert assert_is_reference(a, one.to(a.dtype), a_transform="square").item() == 448
 
 
-def test_precision_none_follows_pytorchs_setting_on_each_call(kernel_device, monkeypatch):
+def test_precision_none_follows_pytorchs_setting_on_each_call(kernel_device):
     a = integers((64, 64), kernel_device)
     full, tf32 = explain(a, a).key, explain(a, a, precision="tf32").key
     assert full != tf32
-    for setting, key in (("tf32", tf32), ("ieee", full)):
-        monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", setting)
-        assert explain(a, a).key == key
-        assert explain(a, a, precision="ieee").key not in (full, tf32)
+    matmul = torch.backends.cuda.matmul
+    before = matmul.fp32_precision
+    try:
+        for name, on, off in (("fp32_precision", "tf32", "ieee"), ("allow_tf32", True, False)):
+            for value, key in ((on, tf32), (off, full)):
+                setattr(matmul, name, value)
+                assert explain(a, a).key == key
+                assert explain(a, a, precision="ieee").key not in (full, tf32)
+    finally:
+        matmul.fp32_precision = before
 
 
 @pytest.mark.parametrize("precision", ["ieee", "split", "tf32"])

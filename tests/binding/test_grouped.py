@@ -109,6 +109,12 @@ def test_higher_derivatives(device, form, dtype, activation):
     check_derivatives(lambda *xs: call(grouped_gemm, xs, offsets, activation=activation), inputs)
 
 
+def test_neg_bits(any_device):
+    inputs = [torch._neg_view(x) for x in operands("rows", 2, any_device, torch.bfloat16)]
+    offsets = torch._neg_view(torch.tensor([-30, -80], device=any_device))
+    assert_same(call(grouped_gemm, inputs, offsets), call(reference.grouped_gemm, inputs, offsets))
+
+
 def test_autocast(any_device):
     inputs = [x.requires_grad_() for x in operands("rows", 1, any_device, torch.float32)]
     with torch.autocast(any_device.type, torch.bfloat16):
