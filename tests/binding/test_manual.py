@@ -1,0 +1,47 @@
+"""The code in the docs and the examples runs."""
+
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import torch_tilegemm
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.mark.parametrize("page", ["api.md", "pytorch.md"])
+def test_code_in_the_docs(any_device, page, tmp_path, monkeypatch):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+    assert blocks
+    monkeypatch.chdir(tmp_path)
+    try:
+        exec("\n".join(blocks), {})
+    finally:
+        torch_tilegemm.disable()
+
+
+def test_every_public_name_is_documented():
+    text = (ROOT / "docs/api.md").read_text() + (ROOT / "docs/pytorch.md").read_text()
+    assert [name for name in torch_tilegemm.__all__ if name.lower() not in text.lower()] == []
+
+
+def test_get_include_holds_the_device_headers():
+    assert (Path(torch_tilegemm.get_include()) / "tile/tensor.h").is_file()
+
+
+def test_accumulating_in_float32_is_far_more_exact(device, capsys):
+    runpy.run_path(str(ROOT / "examples/accumulate_gradients.py"), run_name="__main__")
+    narrow, wide = map(float, re.findall(r"\d\.\de-\d+", capsys.readouterr().out))
+    assert wide < 1e-5 and narrow > 1e-3
+
+
+@pytest.mark.release
+def test_hugging_face_example():
+    pytest.importorskip("transformers")
+    command = [sys.executable, ROOT / "examples/hugging_face.py", "tiny", "--length=16", "--always"]
+    output = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    assert output.splitlines()[-1].startswith("tiny")
