@@ -48,7 +48,10 @@ def test_every_byte_is_written_once_and_read(tile):
         for access in view.accesses:
             starts = [access.address(t, r) for t in range(tile.threads) for r in access.registers]
             found = starts if access.kind == "write" else set(starts)
-            assert sorted(found) == list(range(0, view.layout.size_bytes, access.width))
+            layout = view.layout
+            pitch = layout.row_bytes + layout.padding_bytes
+            places = range(0, layout.size_bytes, access.width)
+            assert sorted(found) == [at for at in places if at % pitch < layout.row_bytes]
 
 
 @pytest.mark.parametrize(
@@ -112,6 +115,17 @@ def test_a_shipped_tile_needs_its_swizzle(name, ways):
     assert views_of(tile, tile.hardware[-1])[0].accesses[1].plain.worst.ways == ways
 
 
+@pytest.mark.parametrize(
+    "tile", [tile for tile in SPEC.tiles if tile.family == "wgmma"], ids=lambda tile: tile.name
+)
+def test_hoppers_own_swizzle_is_shown(layout, tile):
+    text = layout(tile.name, "--no-svg")
+    assert set(re.findall(r"by (\w+): ([\w-]+)", text)) == {
+        ("TMA", "conflict-free"),
+        ("wgmma", "conflict-free"),
+    }
+
+
 def test_assumptions_are_stated(layout):
     assert "assumed" not in layout("mfma_128x64", "--operand", "a/k")
     assert "assumed: the phases of gfx942" in layout("mfma_128x64", "--arch", "gfx90a")
@@ -144,6 +158,7 @@ def test_picture_in_the_docs_is_current(layout):
         ("mfma_128x64 --thread 256", "from 0 to 255"),
         ("mfma_128x64 --swizzle none", "--swizzle goes with ROWSxCOLUMNS"),
         ("fma_f32_64x128 --operand a/m", "Known: a/k, b/n"),
+        ("small_1x1", "no fixed layout"),
         ("64x64", "needs --arch"),
         ("64x64 --arch gfx942 --threads 96", "multiple of 64"),
         ("64x24 --arch gfx942", "power of two"),

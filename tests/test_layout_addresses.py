@@ -13,14 +13,21 @@ from torch_tilegemm._spec.elements import ELEMENTS
 from torch_tilegemm._spec.generator import config_source
 
 TESTS = Path(__file__).parent
-FLAGS = {"mma": [], "mfma": ["-DTILEGEMM_HIP", "-D__GFX9__"], "wmma": ["-DTILEGEMM_HIP"]}
+FLAGS = {
+    "fma": ["-DTILEGEMM_HIP"],
+    "mma": [],
+    "mfma": ["-DTILEGEMM_HIP", "-D__GFX9__"],
+    "wmma": ["-DTILEGEMM_HIP"],
+}
 
 
 def probe_call(tile, operand):
     config, label = f"tile_{tile.name}::Config", f'"{tile.name}/{operand.label}"'
+    if tile.family == "fma":
+        order = f"Major::k{operand.major.upper()}, {config}::Copy{operand.name.upper()}"
+        return f"probe_fma<{config}, '{operand.name}', {order}>({label});"
     if tile.family == "mma":
-        order = f"'{operand.name}', Major::k{operand.major.upper()}"
-        return f"probe_mma<{config}, {order}, {config}::Copy{operand.label}>({label});"
+        return f"probe_mma<{config}, '{operand.name}', {config}::{operand.label}>({label});"
     element = ELEMENTS[tile.types[0]].cpp
     return f"probe_amd<{config}, {element}, {config}::{operand.label}>({label});"
 

@@ -5,7 +5,8 @@
 #include <cstdio>
 #include <vector>
 
-#include "kernels/operands.h"
+#include "cuda/mma_gemm.h"
+#include "kernels/fma.h"
 #include "tile/tiling.h"
 
 tilegemm::emulator::Place tilegemm::emulator::place;
@@ -34,20 +35,20 @@ int add_vectors(Addresses& addresses, const View& view) {
   return kVector * sizeof(typename View::Element);
 }
 
-// `Read` is one step of K, indexed (m or n, k).
-template <class Config, class T, Major kMajor, class StoredCopy, class Read, class Swizzle>
+// `Read` is one step of K. All three types are indexed (m or n, k).
+template <class Config, class Shared, class Copy, class Read>
 void probe(const char* label) {
-  static SharedTile<T, StoredLayout<kMajor, Read::kRows, Config::kBlockK>, Swizzle> shared;
+  static Shared shared;
   for (int thread = 0; thread < Config::kThreads; ++thread) {
     emulator::place.thread = thread;
     Addresses writes, reads;
-    int bytes = add_vectors<Oriented<kMajor, StoredCopy>>(writes, shared.view());
+    int bytes = add_vectors<Copy>(writes, shared.view());
     print(label, "write", bytes, &shared, writes);
 
     for (int step = 0; step < Config::kBlockK / Read::kColumns; ++step) {
       const auto source = tile<Read::kRows, Read::kColumns>(shared.view(), 0, step);
 #if !defined(TILEGEMM_HIP)
-      RegisterTile<T, Read> fragment;
+      RegisterTile<typename decltype(source)::Element, Read> fragment;
       load_operand(fragment, source);
       if (!arch::ldmatrix_rows.empty()) continue;
 #endif
@@ -60,21 +61,29 @@ void probe(const char* label) {
   }
 }
 
-template <class Config, class T, class Order>
-void probe_amd(const char* label) {
-  probe<Config, T, Order::kMajor, typename Order::Copy,
-        Oriented<Order::kMajor, typename Order::Read>, typename Order::Swizzle>(label);
+template <class Config, char kOperand, Major kMajor, class Copy>
+void probe_fma(const char* label) {
+  using Kernel = FmaKernel<Config>;
+  using Side = std::conditional_t<kOperand == 'a', typename Kernel::A, typename Kernel::B>;
+  probe<Config, typename Side::Tile, Oriented<kMajor, Copy>, typename Side::Step>(label);
 }
 
-template <class Config, char kOperand, Major kMajor, class Copy>
+template <class Config, char kOperand, class Order>
 void probe_mma(const char* label) {
   using T = typename Config::Element;
-  using Tiled = Tiling<typename Config::template Atom<T>, Config::kBlockM, Config::kBlockN,
-                       Config::kWavesM, Config::kWavesN>;
+  using Tiled = typename MmaKernel<Config>::template TilingOf<T>;
   using Read = std::conditional_t<kOperand == 'a', typename Tiled::DistributionA,
                                   typename Tiled::DistributionB>;
-  constexpr int kRowBytes = Copy::kColumns * sizeof(T);
-  probe<Config, T, kMajor, Copy, Read, typename Config::template Swizzle<kRowBytes>>(label);
+  using Layout = StoredLayout<Order::kMajor, Read::kRows, Config::kBlockK, Order::kPadding>;
+  probe<Config, SharedTile<T, Layout, typename Order::Swizzle>, typename Order::Copy, Read>(label);
+}
+
+template <class Config, class T, class Order>
+void probe_amd(const char* label) {
+  using Read = Oriented<Order::kMajor, typename Order::Read>;
+  using Layout = StoredLayout<Order::kMajor, Read::kRows, Config::kBlockK>;
+  probe<Config, SharedTile<T, Layout, typename Order::Swizzle>,
+        Oriented<Order::kMajor, typename Order::Copy>, Read>(label);
 }
 
 }  // namespace tilegemm::detail

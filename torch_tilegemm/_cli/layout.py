@@ -60,9 +60,11 @@ def run(args: argparse.Namespace) -> int:
         name = args.tile.lower()
         if shape := re.fullmatch(r"([1-9][0-9]{0,5})x([1-9][0-9]{0,5})", name):
             views = [_trial_view(spec, int(shape[1]), int(shape[2]), args)]
+            threads = views[0].accesses[0].threads
         else:
             views = _tile_views(spec, name, args)
-        threads, architecture = views[0].accesses[0].threads, views[0].accesses[0].architecture
+            threads = spec.tile(name).threads
+        architecture = views[0].accesses[0].architecture
         if args.thread is not None and not 0 <= args.thread < threads:
             raise ValueError(f"--thread must be from 0 to {threads - 1}, not {args.thread}")
 
@@ -89,7 +91,7 @@ def _tile_views(spec: Spec, name: str, args: argparse.Namespace) -> list[View]:
     views = views_of(tile, architecture)
     if not views:
         raise ValueError(
-            f"a {tile.family} tile has no fixed distribution of its operands over threads to show"
+            f"{name} has no fixed layout to show: {tile.family} tiles choose theirs for each call"
         )
     chosen = [view for view in views if view.name.startswith(args.operand or "")]
     if not chosen:

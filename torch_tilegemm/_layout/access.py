@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from .._spec import Architecture, Tile
+from .._spec import Architecture
 from .._spec.distribution import Distribution
 from .._spec.shared import BANK_BYTES, VECTOR_BYTES, SharedLayout
 from .phases import Phases, phases
@@ -33,6 +33,7 @@ class Access:
     threads: int
     architecture: Architecture
     ldmatrix: bool = False
+    unit: str | None = None  # "TMA" or "wgmma": the hardware does it, and lanes only stand for it.
 
     @cached_property
     def width(self) -> int:
@@ -46,6 +47,8 @@ class Access:
 
     @property
     def instruction(self) -> str:
+        if self.unit:
+            return self.unit
         if self.architecture.vendor == "hip":
             letter = "u" if self.kind == "read" and self.width < BANK_BYTES else "b"
             return f"ds_{self.kind}_{letter}{8 * self.width}"
@@ -55,7 +58,11 @@ class Access:
 
     @cached_property
     def phases(self) -> Phases:
-        return phases(self.architecture, self.kind, self.width)
+        found = phases(self.architecture, self.kind, self.width)
+        if not self.unit:
+            return found
+        assumed = "128 consecutive bytes" if self.kind == "write" else "16 bytes of each of 8 rows"
+        return dataclasses.replace(found, assumption=f"{assumed} at a time")
 
     @property
     def registers(self) -> range:
@@ -108,46 +115,3 @@ class Access:
         """The same access with neither swizzle nor padding."""
         layout = dataclasses.replace(self.layout, swizzle="none", padding_bytes=0)
         return dataclasses.replace(self, layout=layout)
-
-
-@dataclass(frozen=True)
-class View:
-    """One tile in shared memory, with its write and, where there is one, its read."""
-
-    name: str  # Such as "a/k".
-    title: str
-    accesses: tuple[Access, ...]
-
-    @property
-    def layout(self) -> SharedLayout:
-        return self.accesses[0].layout
-
-    @property
-    def arrangement(self) -> str:
-        layout = self.layout
-        if layout.padding_bytes:
-            return f"rows padded by {layout.padding_bytes} bytes"
-        return "no swizzle" if layout.period == 1 else f"{layout.swizzle} swizzle"
-
-    @property
-    def summary(self) -> str:
-        layout = self.layout
-        shape = f"{layout.rows} x {layout.columns} elements of {layout.element_bytes} bytes"
-        return f"{self.title}: {shape}, {self.arrangement}"
-
-
-def views_of(tile: Tile, architecture: Architecture) -> list[View]:
-    """Each operand of a tile, in each order that the kernel takes."""
-    views = []
-    for operand in tile.operands():
-        layout = operand.layout
-        accesses = [Access("write", operand.copy, layout, tile.threads, architecture)]
-        if operand.read:
-            read = operand.read.repeated((layout.rows, layout.columns))
-            accesses.append(
-                Access("read", read, layout, tile.threads, architecture, operand.ldmatrix)
-            )
-        axis = "K" if operand.major == "k" else {"a": "M", "b": "N"}[operand.name]
-        name = f"{operand.name}/{axis.lower()}"
-        views.append(View(name, f"{operand.name} with {axis} contiguous", tuple(accesses)))
-    return views

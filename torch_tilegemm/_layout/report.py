@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import textwrap
 
-from .access import Access, View
+from .access import Access
+from .views import View
 
 _MAP_ROWS = 8
 _MAP_VECTORS = 16
@@ -15,10 +16,11 @@ def describe(view: View, thread: int | None = None, whole: bool = False) -> str:
     lines = [view.summary]
     for access in view.accesses:
         lines.append(f"  {access.kind} by {access.instruction}: {_cost(access)}")
-        details = [str(access.distribution)]
+        details = ["no thread takes part" if access.unit else str(access.distribution)]
         if access.phases.assumption:
             details.append(f"phases not published; assumed: {access.phases.assumption}")
-        details += _map(access, whole) if thread is None else _partition(access, thread)
+        if not access.unit:
+            details += _map(access, whole) if thread is None else _partition(access, thread)
         lines.append(textwrap.indent("\n".join(details), "    "))
     return "\n".join(lines)
 

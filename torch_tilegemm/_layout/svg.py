@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from xml.sax.saxutils import escape
 
 from .._spec.shared import BANK_BYTES
-from .access import Access, View
+from .access import Access
+from .views import View
 
 _CELL_WIDTH = 26
 _CELL_HEIGHT = 14
@@ -131,7 +132,8 @@ def _by_bank(access: Access, arrangement: str) -> _Panel:
 
 
 def _panels(view: View, access: Access) -> list[_Panel]:
-    panels = [_by_thread(access), _by_bank(access.plain, "no swizzle")]
+    panels = [] if access.unit else [_by_thread(access)]
+    panels.append(_by_bank(access.plain, "no swizzle"))
     if view.layout.period > 1 or view.layout.padding_bytes:
         panels.append(_by_bank(access, view.arrangement))
     return panels

@@ -17,6 +17,7 @@ class SharedLayout:
 
     With "xor", a line is the fewest rows that cover every bank, and the period its chunks. With
     "lane_groups", a line is `group_rows` rows, and the period the chunks that cover every bank.
+    With "tma", Hopper's own, lines are as for "xor", and the period is the chunks of a row.
     """
 
     rows: int
@@ -58,7 +59,12 @@ class SharedLayout:
 
     @property
     def period(self) -> int:
-        spans = {"xor": self.line_bytes, "lane_groups": self.banks * BANK_BYTES, "none": 0}
+        spans = {
+            "xor": self.line_bytes,
+            "lane_groups": self.banks * BANK_BYTES,
+            "tma": self.row_bytes,
+            "none": 0,
+        }
         return max(1, spans[self.swizzle] // self.chunk_bytes)
 
     def address(self, row: int, column: int) -> int:

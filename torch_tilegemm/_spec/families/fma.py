@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ..distribution import Pattern, require
+from ..distribution import Distribution, Factor, Pattern, require
 from ..document import Value
 from ..elements import ELEMENTS
 from ..shared import VECTOR_BYTES, Operand, SharedLayout, fit_copy, require_every_thread
@@ -83,8 +83,26 @@ class FmaTile(Tile):
             if orders[name] in major:
                 layout = SharedLayout(*shape, size, banks, "none", padding_bytes=VECTOR_BYTES)
                 copy = fit_copy(self.copy, layout, self.threads, wave_size)
-                operands.append(Operand(name, major, layout, copy))
+                operands.append(Operand(name, major, layout, copy, self._step_read(name, major)))
         return operands
+
+    def _step_read(self, name: str, major: str) -> Distribution:
+        """For the layout analyser: Side::Step of the kernel, as stored. A test ties the two."""
+        vector = VECTOR_BYTES // ELEMENTS[self.types[0]].sum_size
+        rows, columns = self.thread_grid
+        if name == "a":
+            threads = Factor("thread", rows // 2, 2 * columns), Factor("thread", 2, 2)
+            mine = self.block[0] // rows
+        else:
+            threads = Factor("thread", columns // 2, 4), Factor("thread", 2, 1)
+            mine = self.block[1] // columns
+        if major == "k":
+            lines = Factor("register", mine, vector), *threads
+            return Distribution(lines, (Factor("register", vector, 1),))
+        run = min(vector, mine)
+        return Distribution(
+            (), (Factor("register", mine // run, run), *threads, Factor("register", run, 1))
+        )
 
     def members(self) -> list[str]:
         lines = [
