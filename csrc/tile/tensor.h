@@ -181,6 +181,24 @@ TILEGEMM_HOST_DEVICE auto tile(const View& matrix, I i, J j) {
                   detail::clip<kColumns>(matrix.layout.template axis<1>(), j)));
 }
 
+// Band i of a matrix cut into kRows rows each.
+template <int kRows, class View, class I>
+TILEGEMM_HOST_DEVICE auto rows_of(const View& matrix, I i) {
+  static_assert(View::kRank == 2, "rows_of takes a tensor of two axes");
+  return matrix.template view<detail::alignment_along<View>(0, kRows, View::kAlignment)>(
+      matrix.layout(i * kRows, 0),
+      make_layout(detail::clip<kRows>(matrix.layout.first, i), matrix.layout.template axis<1>()));
+}
+
+// The first `rows` and `columns` of a matrix, which has at least so many.
+template <class View, class Rows, class Columns>
+TILEGEMM_HOST_DEVICE auto crop(const View& matrix, Rows rows, Columns columns) {
+  static_assert(View::kRank == 2, "crop takes a tensor of two axes");
+  return matrix.template view<View::kAlignment>(
+      0, make_layout(mode(rows, matrix.template stride<0>()),
+                     mode(columns, matrix.template stride<1>())));
+}
+
 // The tensor at `index` of the first axis: a matrix of a batch, or a row of a matrix.
 template <class View, class Index>
 TILEGEMM_HOST_DEVICE auto slice(const View& tensor, Index index) {

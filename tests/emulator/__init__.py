@@ -80,7 +80,9 @@ def load(library):
 
 def load_program(source, architecture, flags=()):
     """Compiles one source that launches its own kernels on the emulator, and opens it."""
-    unit = Unit(source, (*architecture_flags(architecture), *flags))
+    unit = Unit(
+        source, ("-xc++", "-fvisibility=default", *architecture_flags(architecture), *flags)
+    )
     return load(compiler.link(source.stem, [unit]))
 
 

@@ -46,8 +46,11 @@ def generate(selection):
     """Yields (tile or None, source). Sources are named by content, so selections share objects."""
     with tempfile.TemporaryDirectory() as folder:
         for source in _spec.generate(selection, folder, emulated=True):
-            text = source.path.read_text()
-            yield source.tile, _keep(CACHE / "sources" / _digest(text) / source.path.name, text)
+            yield source.tile, keep_source(source.path.name, source.path.read_text())
+
+
+def keep_source(name, text):
+    return _keep(CACHE / "sources" / _digest(text) / name, text)
 
 
 def edited_headers(edits):
@@ -71,7 +74,7 @@ def machine():
 
 def link(name, units):
     flags = (*_INSTRUMENTED, *_fma_flags())
-    return _make(name, [Unit(u.source, (*u.flags, *flags)) for u in units], [machine()])
+    return _make(name, [Unit(u.source, (*flags, *u.flags)) for u in units], [machine()])
 
 
 def _make(name, units, libraries):

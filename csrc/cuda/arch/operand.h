@@ -11,13 +11,13 @@ namespace tilegemm::detail {
 // Whether each 32-bit register of the wave is an 8-row matrix as ldmatrix delivers it.
 template <class Distribution, int kPerWord>
 TILEGEMM_HOST_DEVICE constexpr bool is_made_of_matrices() {
-  if (Distribution::kRegisters % (2 * kPerWord) != 0) return false;
-  if (kPerWord > 1 && Distribution::kColumnRun % kPerWord != 0) return false;
+  bool fits =
+      Distribution::kRegisters % (2 * kPerWord) == 0 && Distribution::kColumnRun % kPerWord == 0;
   for (int lane = 0; lane < 32; ++lane) {
     const Coordinate origin = Distribution::origin(thread_at(lane, 32));
-    if (origin.row != lane / 4 || origin.column != lane % 4 * kPerWord) return false;
+    fits &= origin.row == lane / 4 && origin.column == lane % 4 * kPerWord;
   }
-  return true;
+  return fits;
 }
 
 template <class T, class Distribution, class View>
