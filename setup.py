@@ -1,7 +1,9 @@
 """Puts the libraries, and the sources to rebuild them from, into the package."""
 
+import os
 import shutil
 import sys
+import tempfile
 import types
 from pathlib import Path
 
@@ -18,15 +20,24 @@ def build_libraries(folder: Path) -> None:
     package.__path__ = [str(ROOT / "torch_tilegemm")]
     sys.modules["torch_tilegemm"] = package
     from torch_tilegemm._build import Binding, BuildError, request
+    from torch_tilegemm._paths import cache
+
+    scratch = tempfile.TemporaryDirectory()
+    try:
+        cache().mkdir(parents=True, exist_ok=True)
+    except OSError:  # As for a user with no home in a container.
+        os.environ["TILEGEMM_CACHE"] = scratch.name
 
     try:
-        kernels = request.kernels()
+        kernels = request.kernels_from_environment()
         shutil.rmtree(folder, ignore_errors=True)
         if kernels:
             request.install(kernels, folder)
         request.install(Binding(), folder)
-    except (BuildError, ValueError) as error:
+    except (BuildError, OSError, ValueError) as error:
         sys.exit(f"error: {error}")
+    finally:
+        scratch.cleanup()
 
 
 class BuildPackage(build_py):

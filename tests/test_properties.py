@@ -3,10 +3,13 @@
 torch_tilegemm/_check draws the calls and judges the results, as it does for the `check` command.
 """
 
+import os
+import random
+
 import emulator
 import pytest
 import torch
-from hypothesis import Phase, given, settings
+from hypothesis import Phase, given, seed, settings
 from hypothesis import strategies as st
 
 import torch_tilegemm
@@ -16,6 +19,8 @@ from torch_tilegemm._check.draw import ANY_TILE
 CPU, GPU = torch.device("cpu"), torch.device("cuda")
 # The other NVIDIA architectures differ from sm_90 only in which tiles they have.
 EMULATED = ["sm_90", "gfx942", "gfx90a", "gfx950", "gfx1100", "gfx1201"]
+# In a longer run, most of Hypothesis' examples are slight variations of a few shapes.
+ROUND = 10
 
 
 def check_property(draw, device, examples, shrink=True):
@@ -25,12 +30,14 @@ def check_property(draw, device, examples, shrink=True):
     def cases(take):
         return draw(lambda choices: take(st.sampled_from(choices)))
 
-    @settings(max_examples=examples, phases=[Phase.generate] + [Phase.shrink] * shrink)
+    @settings(max_examples=ROUND, phases=[Phase.generate] + [Phase.shrink] * shrink)
     @given(cases())
     def result_is_the_references(case):
         verify(case, device)
 
-    result_is_the_references()
+    for index in range(examples // ROUND):
+        fixed = f"{os.environ.get('PYTEST_CURRENT_TEST')} {index}"
+        seed(fixed if os.environ.get("CI") else random.random())(result_is_the_references)()
 
 
 def check_tile(name, device, examples, **options):
@@ -39,17 +46,23 @@ def check_tile(name, device, examples, **options):
     check_property(lambda pick: draw_case(pick, tile, device, large), device, examples, **options)
 
 
-def emulated_tiles():
-    """CI runs each tile on one architecture, and the first of each family on all of them."""
-    seen = set()
+def tiles_for_ci():
+    """Each tile on one architecture, and the first of each family on all of them."""
+    chosen = {}
     for architecture in EMULATED:
-        families = set()
-        for tile in emulator.select(architecture).tiles:
-            in_ci = tile.name not in seen or tile.family not in families
-            marks = [] if in_ci else [pytest.mark.release]
-            yield pytest.param(architecture, tile.name, marks=marks)
-            seen.add(tile.name)
-            families.add(tile.family)
+        seen = {name for names in chosen.values() for name in names}
+        tiles = emulator.select(architecture).tiles
+        firsts = {tile.family: tile for tile in reversed(tiles)}.values()
+        chosen[architecture] = [t.name for t in tiles if t.name not in seen or t in firsts]
+    return chosen
+
+
+CI_TILES = tiles_for_ci()
+EMULATED_TILES = [
+    pytest.param(name, tile.name, marks=[] if tile.name in CI_TILES[name] else pytest.mark.release)
+    for name in EMULATED
+    for tile in emulator.select(name).tiles
+]
 
 
 def test_aten_path():
@@ -60,18 +73,22 @@ def test_aten_path_grouped():
     check_property(draw_grouped_case, CPU, examples=200)
 
 
-@pytest.mark.parametrize(("architecture", "name"), list(emulated_tiles()))
+@pytest.mark.parametrize(("architecture", "name"), EMULATED_TILES)
 def test_emulated_tile(architecture, name):
-    with emulator.attached(architecture, [name]):
+    together = CI_TILES[architecture]  # They then compile in parallel.
+    with emulator.attached(architecture, together if name in together else [name]):
         check_tile(name, CPU, examples=40)
 
 
-@pytest.mark.parametrize("architecture", ["sm_90", "gfx942"])
-def test_emulated_planners_choice(architecture):
-    tiles = None if architecture == "sm_90" else ["mfma", "fma_c*", "fma_i8*"]
-    with emulator.attached(architecture, tiles):
-        check_property(lambda pick: draw_case(pick, ANY_TILE, CPU), CPU, examples=100)
-        check_property(draw_grouped_case, CPU, examples=40)
+def test_emulated_planners_choice():
+    with emulator.attached("sm_90"):
+        check_property(lambda pick: draw_case(pick, ANY_TILE, CPU), CPU, examples=200)
+
+
+@pytest.mark.parametrize("architecture", ["sm_90", "gfx942", "gfx1100"])
+def test_emulated_grouped(architecture):
+    with emulator.attached(architecture, CI_TILES[architecture]):
+        check_property(draw_grouped_case, CPU, examples=50)
 
 
 # On a GPU nothing is shrunk: a fault there often leaves the device unusable.

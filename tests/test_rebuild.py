@@ -95,7 +95,8 @@ def test_binding_is_rebuilt_for_another_torch_and_then_cached(project):
 
     upgraded = "import torch; torch.version.git_version = 'upgraded'; " + LOAD
     refusal = project.run("-c", upgraded, status=1, TILEGEMM_REBUILD="0")
-    assert "not " in refusal and "(upgraded" in refusal and "-m torch_tilegemm build" in refusal
+    assert "ImportError" in refusal and "(upgraded" in refusal
+    assert refusal.endswith(" -m torch_tilegemm build --only binding\n")
     first = project.run("-c", upgraded)
     assert (
         "the package's build of the binding is for torch" in first and "built the binding" in first
@@ -147,12 +148,15 @@ def wait_until(condition):
         time.sleep(0.05)
 
 
-def test_truncated_library_is_rebuilt(project):
+def test_truncated_library_and_edited_header_are_rebuilt(project):
     library = Path(project.run("-c", LOAD).splitlines()[-1])
     whole = library.read_bytes()
     library.write_bytes(whole[:1000])
     assert "built the binding" in project.run("-c", LOAD)
     assert library.read_bytes() == whole
+
+    project.write("csrc/plan/shared.h", '[[gnu::used]] const char* text = "an edit";')
+    assert b"an edit" in Path(project.run("-c", LOAD).splitlines()[-1]).read_bytes()
 
 
 def test_without_a_compiler_the_error_and_info_give_the_command(project):
@@ -192,6 +196,8 @@ def test_uncovered_gpu_rebuilds_the_kernels_alone_from_the_users_spec(project):
     manifest = json.loads(rebuilt.with_suffix(".json").read_text())
     assert (manifest["architectures"], manifest["tiles"]) == (["sm_86"], ["mine"])
     assert "sm_75 is not supported: the spec has tiles for sm_80" in output
+    ahead = project.run(*BUILD, "--only", "kernels", "--architectures", "9.0")
+    assert ahead == f"{covered}\n"
     assert "torch" not in subprocess.check_output(["ldd", rebuilt], text=True)
 
 

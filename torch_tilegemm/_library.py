@@ -10,6 +10,7 @@ import shlex
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -20,6 +21,13 @@ from ._paths import CSRC, INSTALLED_LIBRARIES
 from ._tuning import TuningFile
 
 _COMMANDS_THAT_MULTIPLY = {"bench", "check", "tune"}
+_CHANGES = {
+    "sources": "from other sources",
+    "spec": "from another spec",
+    "selection": "of other tiles",
+    "sample": "of a sample of the tiles",
+    "flags": "with other compiler flags",
+}
 
 
 def command_needs_no_ops() -> bool:
@@ -36,11 +44,14 @@ def command_needs_no_ops() -> bool:
 @functools.cache
 def load_binding() -> Library:
     """Registers the ops."""
-    library = _obtain(Binding())
+    try:
+        library = _obtain(Binding())
+    except BuildError as error:
+        raise ImportError(str(error)) from None
     try:
         torch.ops.load_library(str(library.path))
     except OSError as error:
-        raise BuildError(
+        raise ImportError(
             f"{library.path} does not load: {error.__cause__ or error}\n"
             "Delete that file, and the next import rebuilds it."
         ) from None
@@ -74,33 +85,34 @@ def kernels_for(architecture: str) -> Library:
     return _obtain(kernel_recipe(architecture))
 
 
-def kernel_recipe(architecture: str) -> Kernels:
+def kernel_recipe(*architectures: str) -> Kernels:
     """The spec and tiles that the environment names, or else those chosen at the install."""
     installed = next(store.libraries(INSTALLED_LIBRARIES, Kernels.kind), None)
     spec, selection = request.spec_from_environment(), request.selection_from_environment()
     if spec or selection or not installed:
-        return Kernels((architecture,), spec or DEFAULT_SPEC, selection)
+        return Kernels(architectures, spec or DEFAULT_SPEC, selection)
     copy = INSTALLED_LIBRARIES / request.SPEC_COPY
     spec = copy if copy.exists() else DEFAULT_SPEC
-    return Kernels((architecture,), spec, installed.selection, installed.sample, installed.flags)
+    return Kernels(architectures, spec, installed.selection, installed.sample, installed.flags)
 
 
 def find(recipe: Binding | Kernels) -> Library | None:
-    """A library that can be used with no build."""
-    identity = recipe.identity()
-    # Libraries that the user points at are trusted as far as they can be loaded at all.
-    essential = {key: identity[key] for key in identity.keys() & {"torch", "architectures"}}
-    pinned = filter(None, os.environ.get("TILEGEMM_LIBRARIES", "").split(os.pathsep))
-    places = [(Path(folder).absolute(), essential) for folder in pinned]
-    for folder, wanted in (
-        *places,
-        (INSTALLED_LIBRARIES, identity),
-        (store.cache_folder(), identity),
-    ):
-        for library in store.libraries(folder, recipe.kind):
-            if not any(_differences(library, wanted)):
-                return library
-    return None
+    """The library that would be loaded, if that needs no build."""
+    # Those that the user points at are trusted, as far as they can run at all.
+    wanted = {k: v for k, v in recipe.identity().items() if k in ("torch", "architectures")}
+    folders = filter(None, os.environ.get("TILEGEMM_LIBRARIES", "").split(os.pathsep))
+    pinned = _first_fit([Path(folder).absolute() for folder in folders], recipe.kind, wanted)
+    return pinned or find_current(recipe)
+
+
+def find_current(recipe: Binding | Kernels) -> Library | None:
+    """An installed or cached library that was built from today's sources."""
+    return _first_fit([INSTALLED_LIBRARIES, store.cache_folder()], recipe.kind, recipe.identity())
+
+
+def _first_fit(folders: list[Path], kind: str, wanted: dict[str, Any]) -> Library | None:
+    candidates = (library for folder in folders for library in store.libraries(folder, kind))
+    return next((it for it in candidates if not any(_differences(it, wanted))), None)
 
 
 def why_not_installed(recipe: Binding | Kernels) -> str:
@@ -115,28 +127,21 @@ def rebuilding_is_on() -> bool:
     return os.environ.get("TILEGEMM_REBUILD", "").lower() not in {"0", "off", "no", "false"}
 
 
-def build_command() -> str:
-    return f"{shlex.quote(sys.executable)} -m torch_tilegemm build"
+def build_command(recipe: Binding | Kernels) -> str:
+    command = f"{shlex.quote(sys.executable)} -m torch_tilegemm build --only {recipe.kind}"
+    if isinstance(recipe, Kernels):
+        command += f" --architectures {','.join(recipe.architectures)}"
+    return command
 
 
-def _differences(library: Library, wanted: dict[str, object]) -> Iterator[str]:
+def _differences(library: Library, wanted: dict[str, Any]) -> Iterator[str]:
     for key, value in wanted.items():
         built = getattr(library, key)
         if key == "architectures":
-            assert isinstance(value, tuple)
-            if value[0] not in built:
-                yield f"for {', '.join(built)}, not {value[0]}"
+            if not set(value) <= set(built):
+                yield f"for {', '.join(built)}, not {', '.join(value)}"
         elif built != value:
-            yield f"for torch {built}, not {value}" if key == "torch" else f"of other {_NOUNS[key]}"
-
-
-_NOUNS = {
-    "sources": "sources",
-    "spec": "tile definitions",
-    "selection": "tiles",
-    "sample": "tiles",
-    "flags": "compiler flags",
-}
+            yield f"for torch {built}, not {value}" if key == "torch" else _CHANGES[key]
 
 
 def _obtain(recipe: Binding | Kernels) -> Library:
@@ -148,9 +153,9 @@ def _obtain(recipe: Binding | Kernels) -> Library:
     if not rebuilding_is_on():
         raise BuildError(
             f"torch_tilegemm: {reason}, and TILEGEMM_REBUILD turns rebuilding off. Run:\n"
-            f"    {build_command()}"
+            f"    {build_command(recipe)}"
         )
-    say(f"{reason}. This takes some minutes, once; TILEGEMM_REBUILD=0 forbids it.")
+    say(f"{reason}. It is built now, once; TILEGEMM_REBUILD=0 would forbid that.")
     try:
         return build(recipe)
     except BuildError as error:

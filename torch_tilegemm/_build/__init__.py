@@ -1,7 +1,7 @@
 """The one build routine, behind `pip install`, the `build` command and the automatic rebuild.
 
 recipes    what goes into the binding and into a kernel library
-request    what the options and the environment ask for
+request    what the environment asks for, and installing it
 targets    which GPU architectures to build for
 toolchain  the compilers, and how many of them may run at once
 driver     locks a work folder, fills it and follows the build

@@ -14,6 +14,7 @@ import torch
 
 from .._paths import CSRC, PACKAGE, SPECS
 from . import targets, toolchain
+from .toolchain import BuildError
 
 DEFAULT_SPEC = SPECS / "tiles.yaml"
 
@@ -72,6 +73,8 @@ class Binding:
         return {"torch": torch_identity(), "sources": digest(self.files(), _BINDING_FLAGS)}
 
     def toolchain_key(self) -> str:
+        if torch.__version__ < "2.11.0.dev":
+            raise BuildError(f"torch {torch.__version__} is too old: 2.11 or later is needed")
         return digest(torch_identity(), torch.__file__, toolchain.host_compiler())
 
     def prepare(self, work: Path) -> Job:

@@ -1,8 +1,7 @@
-"""What an install or the `build` command builds, given the environment and the options."""
+"""What the environment asks to be built, and putting that into a folder."""
 
 import os
 import re
-from collections.abc import Sequence
 from pathlib import Path
 
 from .._paths import write_atomically
@@ -27,20 +26,13 @@ def selection_from_environment() -> tuple[str, ...]:
     return split_names(os.environ.get("TILEGEMM_TILES", ""))
 
 
-def kernels(
-    architectures: Sequence[str] = (),
-    spec: Path | None = None,
-    selection: tuple[str, ...] = (),
-    sample: bool = False,
-    flags: tuple[str, ...] = (),
-) -> Kernels | None:
-    """The environment fills in what is not given. None if there is no GPU to build for."""
-    architectures = architectures or targets.from_environment()
+def kernels_from_environment() -> Kernels | None:
+    """None if there is no GPU to build for."""
+    architectures = tuple(targets.from_environment())
     if not architectures:
         return None
-    spec = spec or spec_from_environment() or DEFAULT_SPEC
-    selection = selection or selection_from_environment()
-    return Kernels(tuple(architectures), spec, selection, sample, flags).supported()
+    spec = spec_from_environment() or DEFAULT_SPEC
+    return Kernels(architectures, spec, selection_from_environment()).supported()
 
 
 def install(recipe: Binding | Kernels, folder: Path) -> Library:

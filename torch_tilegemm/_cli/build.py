@@ -1,10 +1,12 @@
 """Builds the binding and the kernels ahead of their first use."""
 
 import argparse
+import dataclasses
 import shlex
 import sys
 from pathlib import Path
 
+from .. import _library
 from .._build import Binding, BuildError, Kernels, build, request, targets
 
 
@@ -42,10 +44,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     recipes: list[Binding | Kernels] = []
     if args.only != Binding.kind:
-        architectures = targets.parse(args.architectures)
-        flags = tuple(shlex.split(args.flags))
-        if kernels := request.kernels(architectures, args.spec, args.tiles, args.sample, flags):
-            recipes.append(kernels)
+        if architectures := targets.parse(args.architectures) or targets.from_environment():
+            recipes.append(_kernels(architectures, args))
         elif args.only:
             raise BuildError("there is no GPU here: name some with --architectures")
     if args.only != Kernels.kind:
@@ -53,9 +53,20 @@ def run(args: argparse.Namespace) -> int:
 
     notes: list[str] = []
     for recipe in recipes:
-        library = request.install(recipe, args.output) if args.output else build(recipe)
+        if args.output:
+            library = request.install(recipe, args.output)
+        else:
+            library = _library.find_current(recipe) or build(recipe)
         print(library.path)
         notes += library.notes
     for note in notes:
         print(f"{'error' if args.strict else 'warning'}: {note}", file=sys.stderr)
     return int(args.strict and bool(notes))
+
+
+def _kernels(architectures: list[str], args: argparse.Namespace) -> Kernels:
+    """What a first product would build, but for the options that are given."""
+    flags = tuple(shlex.split(args.flags))
+    options = {"spec": args.spec, "selection": args.tiles, "sample": args.sample, "flags": flags}
+    given = {name: value for name, value in options.items() if value}
+    return dataclasses.replace(_library.kernel_recipe(*architectures), **given).supported()

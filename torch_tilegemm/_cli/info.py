@@ -105,9 +105,12 @@ def _state(recipe: Binding | Kernels, library: Library | None) -> Iterator[Row]:
         yield _PROBLEM, f"{reason}, and {error}"
         return
     if _library.rebuilding_is_on():
-        yield recipe.kind, f"{reason}.\nIts first use builds it; or run: {_library.build_command()}"
+        yield (
+            recipe.kind,
+            f"{reason}.\nIts first use builds it; or run: {_library.build_command(recipe)}",
+        )
     else:
-        yield _PROBLEM, f"{reason}, and rebuilding is off.\nRun: {_library.build_command()}"
+        yield _PROBLEM, f"{reason}, and rebuilding is off.\nRun: {_library.build_command(recipe)}"
 
 
 def _describe(library: Library) -> str:
