@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import shlex
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -159,6 +160,7 @@ def test_picture_in_the_docs_is_current(layout):
         ("mfma_128x64 --swizzle none", "--swizzle goes with ROWSxCOLUMNS"),
         ("fma_f32_64x128 --operand a/m", "Known: a/k, b/n"),
         ("small_1x1", "no fixed layout"),
+        ("512x64 --arch gfx942 --read '{rows: register, columns: register}'", "32768 elements"),
         ("64x64", "needs --arch"),
         ("64x64 --arch gfx942 --threads 96", "multiple of 64"),
         ("64x24 --arch gfx942", "power of two"),
@@ -170,5 +172,5 @@ def test_picture_in_the_docs_is_current(layout):
     ],
 )
 def test_bad_requests(layout, arguments, message):
-    assert message in layout(*arguments.split(), status=1)
+    assert message in layout(*shlex.split(arguments), status=1)
     assert not list(Path().glob("*.svg"))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import re
-import sys
 from pathlib import Path
 
 from .._layout import Access, View, describe, draw, views_of
@@ -15,6 +14,7 @@ from .._spec.elements import ELEMENTS
 from .._spec.shared import SWIZZLES, VECTOR_BYTES, SharedLayout
 from .._spec.tile import MAX_THREADS, read_pattern
 
+_MOST_ELEMENTS_A_THREAD = 2048  # More than any GPU's registers hold.
 _TRIAL_DEFAULTS = {
     "type": "float16",
     "threads": 256,
@@ -55,28 +55,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    try:
-        spec = load(args.spec)
-        name = args.tile.lower()
-        if shape := re.fullmatch(r"([1-9][0-9]{0,5})x([1-9][0-9]{0,5})", name):
-            views = [_trial_view(spec, int(shape[1]), int(shape[2]), args)]
-            threads = views[0].accesses[0].threads
-        else:
-            views = _tile_views(spec, name, args)
-            threads = spec.tile(name).threads
-        architecture = views[0].accesses[0].architecture
-        if args.thread is not None and not 0 <= args.thread < threads:
-            raise ValueError(f"--thread must be from 0 to {threads - 1}, not {args.thread}")
+    spec = load(args.spec)
+    name = args.tile.lower()
+    if shape := re.fullmatch(r"([1-9][0-9]{0,5})x([1-9][0-9]{0,5})", name):
+        views = [_trial_view(spec, int(shape[1]), int(shape[2]), args)]
+        threads = views[0].accesses[0].threads
+    else:
+        views = _tile_views(spec, name, args)
+        threads = spec.tile(name).threads
+    architecture = views[0].accesses[0].architecture
+    if args.thread is not None and not 0 <= args.thread < threads:
+        raise ValueError(f"--thread must be from 0 to {threads - 1}, not {args.thread}")
 
-        title = f"{name} on {architecture.name}: {threads} threads, {architecture.banks} banks"
-        print(title, *(describe(view, args.thread, args.whole) for view in views), sep="\n\n")
-        if not args.no_svg:
-            path = args.svg or Path(f"{name}.svg")
-            path.write_text(draw(title, views), encoding="utf-8")
-            print(f"\nWrote {path}")
-    except (ValueError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 1
+    title = f"{name} on {architecture.name}: {threads} threads, {architecture.banks} banks"
+    print(title, *(describe(view, args.thread, args.whole) for view in views), sep="\n\n")
+    if not args.no_svg:
+        path = args.svg or Path(f"{name}.svg")
+        path.write_text(draw(title, views), encoding="utf-8")
+        print(f"\nWrote {path}")
     return 0
 
 
@@ -125,6 +121,8 @@ def _trial_view(spec: Spec, rows: int, columns: int, args: argparse.Namespace) -
             fitted = pattern.fit(
                 (rows, columns), waves=waves, lanes=architecture.wave_size, vector=vector
             )
+            if (held := fitted.count("register")) > _MOST_ELEMENTS_A_THREAD:
+                raise ValueError(f"--{kind} gives each thread {held} elements; use more threads")
             accesses.append(Access(kind, fitted, layout, options.threads, architecture))
     return View("trial", options.type, tuple(accesses))
 
