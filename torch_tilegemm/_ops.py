@@ -72,7 +72,13 @@ def gemm(
         batch_invariant: A row's bits depend on no other row or matrix of the call.
         tile: Forces a tile from `tiles()`, or a `Plan.plan`.
     """
-    result: Tensor = _gemm(
+    result: Tensor
+    # Passing the keywords would double the host time of a plain call.
+    plain = activation is a_transform is b_transform is c_transform is out_dtype is None
+    if plain and precision is tile is None and not batch_invariant:
+        result = _gemm(a, b, c, alpha, beta, bias, a_scale, b_scale)
+        return result
+    result = _gemm(
         a,
         b,
         c,

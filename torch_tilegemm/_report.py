@@ -48,7 +48,7 @@ class Report:
     def __str__(self) -> str:
         if not self.entries:
             return "No GPU matrix product has run while routing was enabled."
-        rows = [(*_SHAPE_COLUMNS, "calls", "ran on")]
+        rows: list[tuple[str, ...]] = [(*_SHAPE_COLUMNS, "calls", "ran on")]
         rows += [(*_shape_of(entry), str(entry.calls), _outcome(entry)) for entry in self.entries]
         widths = [max(len(row[i]) for row in rows) for i in range(len(rows[0]) - 1)]
         lines = ["  ".join([*map(str.rjust, row, widths), row[-1]]) for row in rows]

@@ -202,6 +202,8 @@ PerInput<bool> inputs_to_save(const Call& call, PerInput<bool> wanted) {
 
 PerInput<Tensor> gradients(const Call& call, const PerInput<InputForm>& forms, const Tensor& point,
                            const Outputs& incoming, PerInput<bool> wanted) {
+  // Backward keeps forward's types, wherever it is called from.
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   PerInput<Tensor> result;
   Tensor gradient = incoming.pre_activation;
   if (auto fused = fused_gradients(call, forms, point, incoming, wanted)) {

@@ -229,3 +229,11 @@ def test_autocast_casts_only_a_and_b(any_device, dtype):
     operands = a.to(dtype), a.half().to(dtype)
     assert_same(result, gemm(*operands, c, bias=c[0], a_scale=c[0, 0], out_dtype=torch.float32))
     assert torch.autograd.grad(result.sum(), a)[0].dtype == torch.float32
+
+
+def test_backward_inside_autocast_keeps_the_types_of_forward(device):
+    a = torch.full((1, 1), 1 + 2**-10, device=device, requires_grad=True)
+    result = gemm(a, a.detach())
+    with torch.autocast(device.type, torch.bfloat16):
+        result.backward()
+    assert a.grad.item() == 1 + 2**-10

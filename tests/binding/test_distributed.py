@@ -73,6 +73,11 @@ def check_sharded_depth(mesh):
         assert (result.placements == (Partial(),)) == is_partial
         assert_same(result.full_tensor(), gemm(a, b, c, 2, 3, bias, **options))
 
+    # Nor may a scale reuse the rule of a bias that has its shape and type.
+    for name in ("bias", "b_scale", "c"):
+        result = gemm(*sharded[:2], **{name: sharded[3]})
+        assert_same(result.full_tensor(), gemm(a, b, **{name: bias}))
+
     partial = gemm(*sharded[:2])
     result = gemm(partial, sharded[1].t(), a_transform="relu")
     assert_same(result.full_tensor(), (a @ b).relu() @ b.t())
@@ -106,8 +111,10 @@ def check_placements(mesh):
     def grouped(a, b, bias=None):
         return grouped_gemm(a, b, alongside(a, torch.tensor([1, 5])), bias)
 
-    check_every_placement(mesh, fused, [(2, 4, 6), (6, 5), (4, 1), (5,)])
-    check_every_placement(mesh, gemm, [(7,), (2, 7, 4), (2, 4)])
+    # Older DTensors can't flatten a batch with sharded rows, as a shared operand's gradient does.
+    unshared = (2,) if torch.__version__ < "2.13" else ()
+    check_every_placement(mesh, fused, [(2, 4, 6), (*unshared, 6, 5), (4, 1), (5,)])
+    check_every_placement(mesh, gemm, [(7,), (7, 4), (4,)])
     check_every_placement(mesh, grouped, [(6, 4), (2, 4, 8), (2, 8)])
     check_every_placement(mesh, grouped, [(4, 6), (6, 8)])
 
