@@ -94,7 +94,7 @@ def config_source(tile: Tile) -> str:
     on_target = " || ".join(architecture.device_pass for architecture in tile.hardware)
     return f"""\
 namespace tile_{tile.name} {{
-{tile.prelude()}
+
 struct Config {{
 #if !(defined(__CUDA_ARCH__) || defined(__HIP_DEVICE_COMPILE__)) || defined(TILEGEMM_EMULATOR) || \\
     {on_target}

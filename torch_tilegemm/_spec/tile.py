@@ -58,10 +58,6 @@ class Tile(ABC):
     def members(self) -> list[str]:
         """The family's own declarations in the C++ config struct."""
 
-    def prelude(self) -> str:
-        """C++ to go before the config struct, in the tile's own namespace."""
-        return ""
-
     def operands(self) -> list[Operand]:
         """What the layout analyser can show of this tile."""
         return []
