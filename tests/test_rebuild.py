@@ -208,6 +208,15 @@ def test_missing_toolkit_gives_the_command(monkeypatch, tmp_path):
         toolchain.toolkit("cuda")
 
 
+def test_hip_kernels_link_the_runtime_that_torch_brings(monkeypatch, tmp_path):
+    for name in ("rocm/bin/hipcc", "rocm/lib/libamdhip64.so", "torch/lib/libamdhip64.so"):
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).touch()
+    monkeypatch.setenv("ROCM_HOME", str(tmp_path / "rocm"))
+    monkeypatch.setattr("torch.__file__", str(tmp_path / "torch/__init__.py"))
+    assert toolchain.toolkit("hip").runtime == tmp_path / "torch/lib/libamdhip64.so"
+
+
 @pytest.mark.parametrize(
     ("text", "expected"),
     [

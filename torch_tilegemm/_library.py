@@ -23,6 +23,7 @@ from ._tuning import TuningFile
 _COMMANDS_THAT_MULTIPLY = {"bench", "check", "tune"}
 _CHANGES = {
     "sources": "from other sources",
+    "hip": "for another HIP runtime",
     "spec": "from another spec",
     "selection": "of other tiles",
     "sample": "of a sample of the tiles",

@@ -119,6 +119,7 @@ class Kernels:
         limits = _read(SPECS, set(SPECS.glob("*.yaml")) - {DEFAULT_SPEC})
         return {
             "sources": digest(self.files(), generator, limits, _HOST_FLAGS, _DEVICE_FLAGS),
+            "hip": torch.version.hip or "",
             "architectures": self.architectures,
             "spec": digest(self.spec.read_bytes()),
             "selection": self.selection,

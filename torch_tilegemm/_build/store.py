@@ -20,6 +20,7 @@ class Library:
     seconds: float
     sources: str  # A digest of the package's files that went into it.
     torch: str = ""  # The binding's only: kernels outlive a change of torch.
+    hip: str = ""  # Unless its HIP runtime changes, which AMD's kernels share with it.
     architectures: tuple[str, ...] = ()
     spec: str = ""  # A digest of the spec file.
     selection: tuple[str, ...] = ()  # The names and patterns that chose the tiles; empty for all.

@@ -56,6 +56,8 @@ def toolkit(vendor: str) -> Toolkit:
     homes = chosen or list(_usual_homes(compiler))
     for home in homes:
         runtimes = sorted([*home.glob(f"lib*/{runtime}"), *home.glob(f"lib/*-gnu/{runtime}")])
+        # torch's streams mean nothing to a second HIP runtime, so the one in its wheel comes first.
+        runtimes[:0] = Path(torch.__file__).parent.glob(f"lib/{runtime}")
         if runtimes and (home / "bin" / compiler).exists():
             return Toolkit(home, home / "bin" / compiler, runtimes[0])
     raise BuildError(
