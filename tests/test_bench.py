@@ -2,8 +2,11 @@
 
 import json
 import math
+import re
+import shlex
 import subprocess
 import sys
+from pathlib import Path
 
 import emulator
 import pytest
@@ -11,7 +14,7 @@ import torch
 
 import torch_tilegemm
 from torch_tilegemm import _plans
-from torch_tilegemm.__main__ import main
+from torch_tilegemm.__main__ import main, parse
 from torch_tilegemm._bench import measure, shapes
 from torch_tilegemm._bench.shapes import Shape
 from torch_tilegemm._bench.workload import Workload
@@ -134,6 +137,17 @@ def test_bench_times_no_wrong_result(monkeypatch, capsys):
 def test_bad_arguments_get_a_message(capsys, arguments, message):
     assert main(arguments) == 1
     assert message in capsys.readouterr().err
+
+
+def test_commands_in_the_manual_are_valid():
+    """Most need a GPU to run."""
+    root = Path(__file__).parents[1]
+    text = "\n".join(page.read_text() for page in [*root.glob("*.md"), *root.glob("docs/*.md")])
+    lines = re.findall(r"^python -m torch_tilegemm (.*)", text.replace("\\\n", " "), re.MULTILINE)
+    assert len(lines) >= 5
+    for line in lines:
+        args = parse(shlex.split(line, comments=True))
+        shapes.resolve([w for w in getattr(args, "shapes", []) if not w.endswith(".csv")], {})
 
 
 def test_check_passes(device, capsys):

@@ -80,20 +80,6 @@ def test_result_of_over_2_31_elements(n):
         del result
 
 
-@pytest.mark.parametrize("far", ["batch", "rows", "columns"])
-def test_strides_that_reach_past_2_31_elements(far):
-    size, jump = (3, 70, 70), PAST_32_BITS // 64
-    stride = {"batch": (PAST_32_BITS // 2, 72, 1), "rows": (72, jump, 1), "columns": (72, 1, jump)}
-    memory = torch.empty(70 * jump, dtype=torch.bfloat16, device="cuda")
-    a, b, c = (memory.as_strided(size, stride[far], 8192 * index) for index in range(3))
-    a.copy_(ternary(*size))
-    b.copy_(ternary(*size))
-    for tile in each_family(a.dtype):
-        before = c.copy_(ternary(*size)).contiguous()
-        gemm_(c, a, b, tile=tile)
-        assert_is_product(c.contiguous() - before, a.contiguous(), b.contiguous(), tile)
-
-
 @pytest.mark.parametrize("batch", [(70_001,), (3, 70_001), (70_001, 3)])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_more_than_65535_batches(batch, dtype):

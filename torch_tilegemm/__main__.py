@@ -19,7 +19,7 @@ _COMMANDS = {
 }
 
 
-def main(arguments: Sequence[str]) -> int:
+def parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m torch_tilegemm")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in _COMMANDS.items():
@@ -28,7 +28,11 @@ def main(arguments: Sequence[str]) -> int:
             module = importlib.import_module(f"torch_tilegemm._cli.{name}")
             module.add_arguments(command)
             command.set_defaults(run=module.run)
-    args = parser.parse_args(arguments)
+    return parser.parse_args(arguments)
+
+
+def main(arguments: Sequence[str]) -> int:
+    args = parse(arguments)
     try:
         return int(args.run(args))
     except (ValueError, OSError, BuildError) as error:

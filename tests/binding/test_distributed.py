@@ -73,10 +73,10 @@ def check_sharded_depth(mesh):
         assert (result.placements == (Partial(),)) == is_partial
         assert_same(result.full_tensor(), gemm(a, b, c, 2, 3, bias, **options))
 
-    # Nor may a scale reuse the rule of a bias that has its shape and type.
-    for name in ("bias", "b_scale", "c"):
-        result = gemm(*sharded[:2], **{name: sharded[3]})
-        assert_same(result.full_tensor(), gemm(a, b, **{name: bias}))
+    # Nor may a scale reuse the rule of a c that has its shape and type.
+    for name in ("c", "a_scale"):
+        result = gemm(*sharded[:2], b_scale=sharded[3], **{name: sharded[2][:, :1]})
+        assert_same(result.full_tensor(), gemm(a, b, b_scale=bias, **{name: c[:, :1]}))
 
     partial = gemm(*sharded[:2])
     result = gemm(partial, sharded[1].t(), a_transform="relu")

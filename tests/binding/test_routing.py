@@ -76,7 +76,7 @@ def assert_same_outcome(actual, expected):
     if isinstance(expected, str):
         assert actual == expected
     else:
-        torch.testing.assert_close(actual, expected, check_stride=True, equal_nan=True)
+        assert_same(actual, expected)
 
 
 def test_what_is_no_plain_product_is_left_to_aten(kernel_device):
@@ -130,8 +130,9 @@ def test_pytorchs_own_samples(kernel_device, name):
                 actual = outcome(call)
             if isinstance(expected, str):
                 assert actual == expected
-            else:  # Samples reach 9 in size, and sums cancel.
-                tolerance = 2000 * torch.finfo(dtype).eps
+            else:  # Sums cancel, so rounding errors scale with the terms: products up to 9 * 9.
+                scale = max([81, *expected.abs().flatten().tolist()])
+                tolerance = 8 * torch.finfo(dtype).eps * scale
                 torch.testing.assert_close(
                     actual, expected, atol=tolerance, rtol=0, check_stride=True
                 )

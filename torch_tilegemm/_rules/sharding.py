@@ -23,7 +23,7 @@ Labels = Sequence[str | None]  # None for a dimension that can't be sharded.
 def register() -> None:
     for op in GEMM_OPS:
         # Every argument must be in the cache key. By default only the tensors are, so an activated
-        # call would reuse a plain one's rule, and a scale the rule of a bias.
+        # call would reuse a plain one's rule, and a scale the rule of a c.
         keywords = [argument.name for argument in op._schema.arguments if argument.kwarg_only]
         cache_key = RuntimeSchemaInfo(static_argnum=0, static_kwargkey=keywords)
         DTensor._op_dispatcher.sharding_propagator.register_op_strategy(
