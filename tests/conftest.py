@@ -11,8 +11,9 @@ IN_CI = bool(os.environ.get("CI"))
 
 # Plans must be the cost model's, whatever has been tuned on this machine.
 os.environ["TILEGEMM_TUNING"] = "0"
-if "PYTEST_XDIST_WORKER" in os.environ:
+if "PYTEST_XDIST_WORKER" in os.environ:  # The workers already take every core.
     torch.set_num_threads(1)
+    os.environ["OMP_NUM_THREADS"] = os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
 
 hypothesis.settings.register_profile(
     "tilegemm",

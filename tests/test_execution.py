@@ -89,9 +89,8 @@ def test_many_threads_on_their_own_streams():
     def work(index):
         with torch.cuda.stream(torch.cuda.Stream()):
             for plan in plans() * 5:
-                torch.cuda._sleep(
-                    100_000
-                )  # A kernel on another stream would run before its inputs.
+                # A kernel launched on another stream would then run before its inputs are made.
+                torch.cuda._sleep(100_000)
                 a, b = ternary(100 + index, 517), ternary(517, 130 + index)
                 assert torch.equal(gemm(a, b, tile=plan), product(a, b)), plan
 
@@ -129,9 +128,10 @@ def test_device_other_than_the_current_one():
 @pytest.mark.gpu
 def test_out_of_memory_while_packing_is_pytorchs_error_and_the_next_call_works():
     run_in_new_process("""
-        from torch_tilegemm import explain
+        from torch_tilegemm import explain, tiles
         a = torch.ones(8192, 8191, dtype=torch.bfloat16, device="cuda")
         call = dict(a=a, b=a[:64].T, a_transform="square", out_dtype=torch.float32)
+        call["tile"] = next(t.name for t in tiles() if t.family not in ("small", "fma"))
         assert explain(**call).scratch_bytes > 100e6
         total = torch.cuda.get_device_properties().total_memory
         torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 50e6) / total)

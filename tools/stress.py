@@ -1,20 +1,23 @@
 """Looks hard for a wrong answer on this machine's GPU. `make stress` runs it.
 
 random      at least 100,000 cases of `check`, over every tile
-repeats     10,000 runs of each split and clustered plan beside a busy stream, bit for bit
-sanitizers  compute-sanitizer's four tools on every kernel family
+repeats     10,000 runs of each tile's split and clustered plans beside a busy stream, bit for bit
+sanitizers  compute-sanitizer's four tools on every tile
 """
 
 import argparse
+import functools
 import math
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
 
 import torch
 
@@ -22,43 +25,74 @@ import torch_tilegemm
 from torch_tilegemm import Tile
 
 CHECK = [sys.executable, "-m", "torch_tilegemm", "check"]
-SANITIZERS = ("memcheck", "racecheck", "initcheck", "synccheck")
-CALLS_PER_GRAPH = 50
-HANG_SECONDS = 60
+UNFORCED = ["planner", "grouped"]  # What `check` tries beside the tiles.
+ONLY_OURS = ["--kernel-name", "kns=tilegemm"]
+SANITIZERS = {
+    "racecheck": ONLY_OURS,  # The slowest goes first.
+    "memcheck": ONLY_OURS,
+    "synccheck": ONLY_OURS,
+    "initcheck": [],  # It must see every kernel's writes.
+}
+# Blocks cooperate on a split through scratch. In a cluster they also share loads, and add up a
+# split in each other's shared memory.
+COOPERATION = {
+    "small": [],
+    "wgmma": [
+        "split=4",
+        "split=1/cluster=2x1x1",
+        "split=3/cluster=2x2x1",
+        "split=4/cluster=1x1x4",
+        "split=2/cluster=1x2x2",
+    ],
+}
+CALLS_PER_GRAPH = 100
+HANG_SECONDS = 20
 
 
-def run_checks(
-    commands: Sequence[Sequence[str]], jobs: int, environment: Mapping[str, str]
-) -> Iterator[tuple[int, bool]]:
-    """For each command, how many cases passed, and whether all did."""
+class Outcome(NamedTuple):
+    passed: int
+    clean: bool
 
-    def run(command: Sequence[str]) -> tuple[int, bool]:
-        result = subprocess.run(
+
+def run_check(command: Sequence[str], timeout: float, **variables: str) -> Outcome:
+    try:
+        process = subprocess.run(
             command,
-            env={**os.environ, "OMP_NUM_THREADS": "1", **environment},
+            env=os.environ | {"OMP_NUM_THREADS": "1"} | variables,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
-            text=True,
+            timeout=timeout,
             check=False,
         )
-        if result.returncode != 0:
-            print(" ".join(command), result.stdout[:6000], sep="\n", flush=True)
-        passed = re.search(r"^(\d+) passed", result.stdout, re.MULTILINE)
-        return int(passed[1]) if passed else 0, result.returncode == 0
+        output, clean = process.stdout, process.returncode == 0
+    except subprocess.TimeoutExpired as expired:
+        output, clean = b"It ran out of time.\n" + (expired.stdout or b""), False
+    if not clean:
+        print(
+            f"FAILED: {shlex.join(command)}\n{output[:4000].decode(errors='replace')}", flush=True
+        )
+    passed = re.search(rb"^(\d+) passed", output, re.MULTILINE)
+    return Outcome(int(passed[1]) if passed else 0, clean)
 
-    with ThreadPoolExecutor(jobs) as pool:
-        yield from pool.map(run, commands)
+
+def summarise(name: str, outcomes: Sequence[Outcome]) -> bool:
+    passed, failed = sum(each.passed for each in outcomes), sum(not each.clean for each in outcomes)
+    verdict = f"{failed} of {len(outcomes)} processes FAILED" if failed else "none wrong"
+    print(f"{name}: {passed:,} cases over {len(torch_tilegemm.tiles())} tiles, {verdict}")
+    return not failed
+
+
+def subjects() -> list[str]:
+    return [*(tile.name for tile in torch_tilegemm.tiles()), *UNFORCED]
 
 
 def random_cases(args: argparse.Namespace) -> bool:
-    tiles = len(torch_tilegemm.tiles())
-    each = str(math.ceil(args.cases / args.jobs / (tiles + 2)))  # check adds two unforced subjects.
-    commands = [[*CHECK, "--cases", each, "--seed", str(args.seed + i)] for i in range(args.jobs)]
-    passed, clean = zip(*run_checks(commands, args.jobs, {}), strict=True)
-    print(
-        f"random: {sum(passed):,} cases right over {tiles} tiles, {clean.count(False)} runs failed"
-    )
-    return all(clean)
+    each = math.ceil(args.cases / args.jobs / len(subjects()))
+    seeds = range(args.seed, args.seed + args.jobs)
+    commands = [[*CHECK, f"--cases={each}", f"--seed={seed}"] for seed in seeds]
+    with ThreadPoolExecutor(args.jobs) as pool:
+        outcomes = list(pool.map(functools.partial(run_check, timeout=args.timeout), commands))
+    return summarise("random", outcomes)
 
 
 def sanitizers(args: argparse.Namespace) -> bool:
@@ -66,66 +100,80 @@ def sanitizers(args: argparse.Namespace) -> bool:
     if program is None:
         print("sanitizers: FAILED: compute-sanitizer is not on PATH")
         return False
-    families = [*dict.fromkeys(tile.family for tile in torch_tilegemm.tiles()), "grouped"]
-    check = [*CHECK, "--small", "--cases", str(args.sanitized_cases), "--seed", str(args.seed)]
-    commands = [
-        [program, "--tool", tool, "--error-exitcode", "1", *check, "--tiles", family]
-        for tool in SANITIZERS
-        for family in families
-    ]
-    # Each tensor is then an allocation of its own, whose bounds the tools know.
-    results = list(run_checks(commands, args.jobs, {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}))
-    for index, tool in enumerate(SANITIZERS):
-        passed, clean = zip(*results[index * len(families) :][: len(families)], strict=True)
-        verdict = "clean" if all(clean) else "FAILED"
-        print(f"{tool}: {sum(passed)} cases of {', '.join(families)}: {verdict}")
-    return all(clean for _, clean in results)
+    names, shares = subjects(), math.ceil(args.jobs / len(SANITIZERS))
+
+    def run(tool: str, share: int) -> Outcome:
+        command = [program, "--tool", tool, *SANITIZERS[tool], "--error-exitcode", "1", *CHECK]
+        command += ["--small", f"--cases={args.sanitized_cases}", f"--seed={args.seed}"]
+        command += [f"--tiles={','.join(names[share::shares])}"]
+        # Each tensor is then an allocation of its own, whose bounds the tools know.
+        return run_check(command, args.timeout, PYTORCH_NO_CUDA_MEMORY_CACHING="1")
+
+    with ThreadPoolExecutor(args.jobs) as pool:
+        runs = {tool: pool.map(functools.partial(run, tool), range(shares)) for tool in SANITIZERS}
+        verdicts = [summarise(tool, list(outcomes)) for tool, outcomes in runs.items()]
+    return all(verdicts)
 
 
 def repeats(args: argparse.Namespace) -> bool:
-    plans = [(tile, plan) for tile in torch_tilegemm.tiles() for plan in _cooperating_plans(tile)]
-    unstable = [plan for tile, plan in plans if not _is_repeatable(tile, plan, args.repeats)]
-    print(
-        f"repeats: {len(plans)} plans, {args.repeats:,} times each; differing: {unstable or 'none'}"
-    )
+    calls = [call for tile in torch_tilegemm.tiles() for call in cooperating_calls(tile)]
+    load = load_on_another_stream()
+    unstable = [call["tile"] for call in calls if not is_repeatable(call, args.repeats, load)]
+    clustered = sum("cluster" in call["tile"] for call in calls)
+    verdict = f"FAILED: {', '.join(unstable)} differed" if unstable else "all bit-identical"
+    print(f"repeats: {len(calls)} plans ({clustered} clustered), {args.repeats:,} each, {verdict}")
     return not unstable
 
 
-def _cooperating_plans(tile: Tile) -> list[str]:
-    suffixes = [] if tile.family == "small" else ["split=4"]
-    if tile.family == "wgmma":
-        suffixes += ["split=1/cluster=2x1", "split=3/cluster=1x2"]
-    return [f"{tile.name}/{suffix}" for suffix in suffixes]
+def cooperating_calls(tile: Tile) -> Iterator[dict[str, Any]]:
+    """Ragged, with whole and partial clusters, and few enough steps along K to be quick."""
+    m, n, k = 5 * tile.block_m - 8, 3 * tile.block_n + 8, 12 * tile.block_k
+    a, b = (torch.randn(rows, k, device="cuda").mul(4).to(tile.dtypes[0]) for rows in (m, n))
+    operands: dict[str, Any] = {"a": a, "b": b.T}
+    if "tf32" in tile.name:
+        operands["precision"] = "tf32"
+    for choices in COOPERATION.get(tile.family, ["split=4"]):
+        call = operands | {"tile": f"{tile.name}/{choices}"}
+        try:
+            torch_tilegemm.explain(**call)
+        except RuntimeError as refusal:  # Such as a tile too narrow for a cluster.
+            print(f"repeats: left out, as {str(refusal).splitlines()[0]}")
+        else:
+            yield call
 
 
-def _is_repeatable(tile: Tile, plan: str, count: int) -> bool:
-    a, b = (torch.randn(rows, 1024, device="cuda").mul(4).to(tile.dtypes[0]) for rows in (600, 520))
-    precision = "tf32" if "tf32" in tile.name else None
-    first = torch_tilegemm.gemm(a, b.T, precision=precision, tile=plan)
-    differs = torch.zeros_like(first, dtype=torch.bool)
+def load_on_another_stream() -> Callable[[], None]:
+    """A function that keeps some of the multiprocessors busy, for as long as it is called."""
+    stream = torch.cuda.Stream()
+    x = torch.randn(2048, 2048, dtype=torch.bfloat16, device="cuda")
+
+    def top_up() -> None:
+        if stream.query():
+            with torch.cuda.stream(stream):
+                for rows in (256, 1024, 512):
+                    torch.mm(x[:rows], x)
+
+    return top_up
+
+
+def is_repeatable(call: dict[str, Any], count: int, load: Callable[[], None]) -> bool:
+    first = torch_tilegemm.gemm(**call).view(torch.uint8)
+    differs = torch.zeros((), dtype=torch.bool, device="cuda")
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        for _ in range(CALLS_PER_GRAPH):
-            result = torch_tilegemm.gemm(a, b.T, precision=precision, tile=plan)
-            differs |= result != first
-            result.zero_()  # The next call gets this memory.
+        results = [torch_tilegemm.gemm(**call) for _ in range(CALLS_PER_GRAPH)]
+        differs |= (torch.stack(results).view(torch.uint8) != first).any()
+        torch._foreach_zero_(results)  # Or a replay that wrote nothing would pass.
 
-    load, other_stream = (
-        torch.randn(2048, 2048, dtype=torch.bfloat16, device="cuda"),
-        torch.cuda.Stream(),
-    )
-    torch.cuda.synchronize()
     for _ in range(math.ceil(count / CALLS_PER_GRAPH)):
+        load()
         graph.replay()
         done, deadline = torch.cuda.current_stream().record_event(), time.monotonic() + HANG_SECONDS
-        while not done.query():  # Meanwhile the other stream holds some multiprocessors.
-            if other_stream.query():
-                with torch.cuda.stream(other_stream):
-                    load[:1024] @ load
+        while not done.query():
+            load()
             if time.monotonic() > deadline:
-                print(f"repeats: FAILED: {plan} hangs", flush=True)
+                print(f"repeats: FAILED: {call['tile']} hangs", flush=True)
                 os._exit(1)  # An orderly exit would wait for the GPU.
-    torch.cuda.synchronize()
-    return not differs.any()
+    return not differs.item()
 
 
 def main() -> int:
@@ -137,9 +185,10 @@ def main() -> int:
     add("--only", choices=list(stages), action="append")
     add("--cases", type=int, default=100_000, help="random cases in all (%(default)s)")
     add("--repeats", type=int, default=10_000, help="of each plan (%(default)s)")
-    add("--sanitized-cases", type=int, default=10, help="for each tile and tool (%(default)s)")
+    add("--sanitized-cases", type=int, default=3, help="for each tile and tool (%(default)s)")
     add("--seed", type=int, default=0)
-    add("--jobs", type=int, default=min(12, len(os.sched_getaffinity(0))), help="processes at once")
+    add("--jobs", type=int, default=min(16, len(os.sched_getaffinity(0))), help="processes at once")
+    add("--timeout", type=float, default=1800, help="seconds for each process (%(default)s)")
     args = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("there is no GPU here")

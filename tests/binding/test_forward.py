@@ -303,13 +303,12 @@ def test_cpu_tensors_have_no_tiles():
 def test_only_our_kernels_run_and_the_host_never_waits():
     a = integers((64, 64), "cuda", torch.bfloat16)
     gemm(a, a)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        torch.cuda.set_sync_debug_mode("error")
+        try:
             gemm(a, a, a, bias=a[0], activation="gelu", a_transform="abs")
+        finally:
             torch.cuda.set_sync_debug_mode("default")
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
     kernels = [event.name for event in profile.events() if event.device_type.name == "CUDA"]
     assert kernels
     assert all("tilegemm" in name for name in kernels)

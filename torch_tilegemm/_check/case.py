@@ -66,6 +66,7 @@ class Case:
     # "integers" are small enough for exact sums, "special" adds a NaN and an infinity to those.
     data: str = "integers"
     guarded: bool = True  # Otherwise each tensor ends with its memory, for the sanitizers.
+    on_host: bool = False  # Even a large reference is the CPU's, so a sanitizer meets only us.
     seed: int = 0
 
     __repr__ = _short_repr

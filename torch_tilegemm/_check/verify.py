@@ -12,8 +12,7 @@ from . import bounds
 from .case import Case, View
 
 _GUARD = 256  # Elements on either side of a tensor. A multiple of every alignment.
-# A small case is quicker to work out on the host, which also leaves a sanitizer only our kernels.
-_MOST_ELEMENTS_ON_HOST = 1 << 19
+_MOST_ELEMENTS_ON_HOST = 1 << 18  # A larger case is quicker to work out on the GPU.
 
 
 class Mismatch(AssertionError):
@@ -24,44 +23,50 @@ def verify(case: Case, device: torch.device | str) -> None:
     """Raises Mismatch unless the op gives the reference's result and writes nothing else."""
     device = torch.device(device)
     elements = math.prod(case.a.size[:-1]) * math.prod(case.b.size[-1:]) + case.a.span + case.b.span
-    host = torch.device("cpu") if elements <= _MOST_ELEMENTS_ON_HOST else device
+    judge = torch.device("cpu") if case.on_host or elements <= _MOST_ELEMENTS_ON_HOST else device
     start = _GUARD * case.guarded
     views = case.views()
-    generator = torch.Generator().manual_seed(case.seed)
-    before = {name: _memory(case, name, view, generator).to(host) for name, view in views.items()}
-    memory = {name: content.to(device, copy=True) for name, content in before.items()}
+    generator = torch.Generator(judge).manual_seed(case.seed)
+    before = {name: _memory(case, name, view, generator) for name, view in views.items()}
+    memory = {name: _copy(content, device) for name, content in before.items()}
     inputs: dict[str, Any] = {name: view.of(before[name], start) for name, view in views.items()}
     arguments: dict[str, Any] = {name: view.of(memory[name], start) for name, view in views.items()}
     if case.offsets:
         ends = torch.full((case.offsets.span,), -1, dtype=case.offsets.dtype)
         case.offsets.of(ends).copy_(torch.tensor(case.ends))
-        inputs["offsets"] = case.offsets.of(ends.to(host))
-        arguments["offsets"] = case.offsets.of(ends.to(device))
+        inputs["offsets"] = case.offsets.of(_copy(ends, judge))
+        arguments["offsets"] = case.offsets.of(_copy(ends, device))
 
     options = case.options()
     expected = (reference.grouped_gemm if case.offsets else reference.gemm)(**inputs, **options)
     if case.in_place:
         del options["out_dtype"]
         gemm_(**arguments, **options)
-        result = views["c"].of(memory["c"].to(host, copy=True), start)
+        result = views["c"].of(_copy(memory["c"], judge), start)
     else:
         # The allocator is likely to hand this block on, and an element left unwritten then shows.
         _poison(expected.numel(), expected.dtype, device)
         result = (grouped_gemm if case.offsets else gemm)(**arguments, **options)
         _require(case, device, result.is_contiguous(), "the result is not contiguous")
-        result = result.to(host)
+        result = _copy(result, judge)
+    after = {name: _copy(content, judge) for name, content in memory.items()}
+    torch.get_device_module(device).synchronize(device)
 
     found = result.shape, result.dtype
     wanted = expected.shape, expected.dtype
     _require(case, device, found == wanted, f"the result is {found}, not {wanted}")
     _compare(case, device, inputs, result.resolve_conj().resolve_neg(), expected)
     for name, view in views.items():
-        after = memory[name].to(host)
         if case.in_place and name == "c":
-            for content in (after, before[name]):
+            for content in (after[name], before[name]):
                 content.as_strided(view.size, view.stride, start + view.offset).zero_()
-        untouched = torch.equal(after.view(torch.uint8), before[name].view(torch.uint8))
+        untouched = torch.equal(after[name].view(torch.uint8), before[name].view(torch.uint8))
         _require(case, device, untouched, f"memory in or around {name} was overwritten")
+
+
+def _copy(tensor: Tensor, device: torch.device) -> Tensor:
+    """Does not wait: where processes share a GPU, each wait costs a turn of all the others."""
+    return tensor.to(device, copy=True, non_blocking=True)
 
 
 def _require(case: Case, device: torch.device, condition: bool, fault: str) -> None:
@@ -94,7 +99,7 @@ def _compare(
         _require(case, device, False, fault)
 
 
-def _poison(count: int, dtype: torch.dtype, device: torch.device | None = None) -> Tensor:
+def _poison(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     value = math.nan if dtype.is_floating_point or dtype.is_complex else 101
     return torch.full((count,), value, dtype=dtype, device=device)
 
@@ -102,7 +107,7 @@ def _poison(count: int, dtype: torch.dtype, device: torch.device | None = None) 
 def _memory(case: Case, name: str, view: View, generator: torch.Generator) -> Tensor:
     """A tensor's values, with poison wherever the op must not look."""
     guard = _GUARD * case.guarded
-    memory = _poison(view.offset + view.span + 2 * guard, view.dtype)
+    memory = _poison(view.offset + view.span + 2 * guard, view.dtype, generator.device)
     if (
         (name in ("a", "b") and case.alpha == 0)
         or (name == "c" and case.beta == 0)
@@ -114,31 +119,30 @@ def _memory(case: Case, name: str, view: View, generator: torch.Generator) -> Te
     ]
     tensor = memory.as_strided(stored, view.stride, guard + view.offset)
     tensor.copy_(_values(case, name, view.dtype, stored, generator))
-    if case.offsets and name in (
-        "a",
-        "b",
-    ):  # Nothing past the last group's end may reach the result.
+    if case.offsets and name != "bias":  # Nothing past the last group's end may reach the result.
         by_rows = len(case.b.size) == 3
         axis = 1 if name == "a" and not by_rows else 0
         if (name == "a" or not by_rows) and view.stride[axis]:
             rest = tensor.transpose(0, axis)[max((0, *case.ends)) :]
-            rest.copy_(_poison(1, view.dtype))
+            rest.copy_(_poison(1, view.dtype, generator.device))
     return memory
 
 
 def _values(
     case: Case, name: str, dtype: torch.dtype, size: list[int], generator: torch.Generator
 ) -> Tensor:
+    source: dict[str, Any] = {"generator": generator, "device": generator.device}
+
     def draw() -> Tensor:
         if case.data == "normal" and dtype in (torch.int8, torch.int32):
-            return torch.randint(-128, 128, size, generator=generator).float()
+            return torch.randint(-128, 128, size, **source).float()
         if case.data == "normal":
             wide = torch.float64 if dtype.to_real() == torch.float64 else torch.float32
-            values = torch.randn(size, generator=generator, dtype=wide)
+            values = torch.randn(size, dtype=wide, **source)
             return values + values.sign() / 64  # Clear of the subnormals that gfx90a flushes.
         if name.endswith("_scale"):
-            return 2.0 ** torch.randint(-2, 2, size, generator=generator)
-        return torch.randint(-2, 3, size, generator=generator).float()
+            return 2.0 ** torch.randint(-2, 2, size, **source)
+        return torch.randint(-2, 3, size, **source).float()
 
     values = draw()
     if case.data == "special" and name in ("a", "b", "c") and not dtype.is_complex:
@@ -146,6 +150,6 @@ def _values(
         real = not any(view.dtype.is_complex for view in case.views().values())
         infinite = name == "b" and real and bounds.is_exact(case) and dtype != torch.float8_e4m3fn
         if dtype.is_floating_point:
-            place = torch.randint(values.numel(), (), generator=generator)
+            place = torch.randint(values.numel(), (), **source)
             values.view(-1)[place] = -math.inf if infinite else math.nan
     return torch.complex(values, draw()) if dtype.is_complex else values

@@ -1,6 +1,7 @@
 """Compares every tile with the reference, on random calls."""
 
 import argparse
+import dataclasses
 import fnmatch
 import random
 import sys
@@ -31,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="LIST",
         help=f"names, patterns or families; '{_UNFORCED}' and '{_GROUPED}' force no tile",
     )
-    add("--small", action="store_true", help="leave out the large products, as for a sanitizer")
+    add("--small", action="store_true", help="no large products, and the reference on the CPU")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -39,7 +40,7 @@ def run(args: argparse.Namespace) -> int:
     seed = random.randrange(10**6) if args.seed is None else args.seed
     subjects = _subjects(tiles(device), args.tiles)
     where = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU, on ATen"
-    print(f"Checking {', '.join(subjects)} on {where}, with --seed {seed}")
+    print(f"Checking on {where}, with --seed {seed}", flush=True)
     large = device.type == "cuda" and not args.small
 
     passed = failed = 0
@@ -50,6 +51,7 @@ def run(args: argparse.Namespace) -> int:
                 case = _check.draw_grouped_case(pick, large)
             else:
                 case = _check.draw_case(pick, tile, device, large)
+            case = dataclasses.replace(case, on_host=args.small)
             try:
                 _check.verify(case, device)
             except _check.Mismatch as mismatch:
