@@ -25,7 +25,11 @@ _DEVICE_FLAGS = {
         *("-std=c++20", "-O3", "-DNDEBUG", "--expt-relaxed-constexpr", "-Xptxas=-v"),
         *("-Xfatbin=-compress-all", "-Xcompiler=-fvisibility=hidden,-fvisibility-inlines-hidden"),
     ],
-    "hip": ["-std=c++20", "-O3", "-DNDEBUG", "-fvisibility=hidden", "-fvisibility-inlines-hidden"],
+    "hip": [
+        *("-std=c++20", "-O3", "-DNDEBUG", "-fvisibility=hidden", "-fvisibility-inlines-hidden"),
+        # A call that is not inlined takes its registers by reference, through scratch memory.
+        *("-mllvm", "-amdgpu-early-inline-all=true", "-mllvm", "-amdgpu-function-calls=false"),
+    ],
 }
 
 
