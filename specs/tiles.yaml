@@ -43,23 +43,24 @@ tiles:
     stages: 2
     copy: block_raked
 
-  - name: fma_f32_128x256
-    family: fma
-    architectures: [sm_*]
-    types: [float32]
-    block: [128, 256, 16]
-    threads: [16, 16]
-    stages: 3
-    copy: block_raked
-    shared_a: m
-
-  - name: fma_f32_128x128
+  - name: fma_f32_128x64
     family: fma
     architectures: [sm_*, gfx*]
     types: [float32]
-    block: [128, 128, 16]
-    threads: [16, 16]
+    block: [128, 64, 16]
+    threads: [16, 8]
     stages: 3
+    copy: block_raked
+    shared_a: m
+    blocks_per_sm: 3
+
+  - name: fma_f32_128x128
+    family: fma
+    architectures: [sm_*]
+    types: [float32]
+    block: [128, 128, 8]
+    threads: [16, 8]
+    stages: 4
     copy: block_raked
     shared_a: m
     blocks_per_sm: 2
@@ -107,9 +108,9 @@ tiles:
     types: [float32, float16, bfloat16]
     per: thread
     block: [1, 1, 1]
-    threads: 256
+    threads: 128
     matrices: 4
-    blocks_per_sm: 4
+    blocks_per_sm: 10
 
   - name: small_4x8
     family: small
@@ -117,8 +118,8 @@ tiles:
     types: [float32, float16, bfloat16]
     per: thread
     block: [4, 8, 1]
-    threads: 256
-    blocks_per_sm: 2
+    threads: 128
+    blocks_per_sm: 6
 
   - name: small_f64_1x1
     family: small
@@ -278,12 +279,11 @@ tiles:
     architectures: [sm_90, sm_100, sm_103, sm_110, sm_120, sm_121]
     types: [float64]
     block: [128, 64, 16]
-    wave: [64, 32]
+    wave: [32, 32]
     atom: m16n8k4
     stages: 3
     copy: block_raked
     swizzle: padded
-    blocks_per_sm: 2
 
   - name: mma_f64_128x128
     family: mma
@@ -301,12 +301,8 @@ tiles:
      block: [128, 256, 64], wave: [64, 256], stages: 4}
   - {name: wgmma_128x224, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
      block: [128, 224, 64], wave: [64, 224], stages: 4}
-  - {name: wgmma_128x208, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
-     block: [128, 208, 64], wave: [64, 208], stages: 4}
   - {name: wgmma_128x192, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
      block: [128, 192, 64], wave: [64, 192], stages: 4}
-  - {name: wgmma_128x176, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
-     block: [128, 176, 64], wave: [64, 176], stages: 4}
   - {name: wgmma_128x160, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
      block: [128, 160, 64], wave: [64, 160], stages: 4}
   - {name: wgmma_128x144, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
@@ -317,62 +313,78 @@ tiles:
      block: [128, 112, 64], wave: [64, 112], stages: 6}
   - {name: wgmma_128x96, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
      block: [128, 96, 64], wave: [64, 96], stages: 6}
-  - {name: wgmma_128x80, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
-     block: [128, 80, 64], wave: [64, 80], stages: 6}
   - {name: wgmma_128x64, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
      block: [128, 64, 64], wave: [64, 64], stages: 8}
   - {name: wgmma_128x32, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
      block: [128, 32, 64], wave: [64, 32], stages: 10}
   - {name: wgmma_128x16, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
      block: [128, 16, 64], wave: [64, 16], stages: 11}
-  - {name: wgmma_128x256_s3, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
-     block: [128, 256, 64], wave: [64, 256], stages: 3}
-  - {name: wgmma_128x192_s5, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
-     block: [128, 192, 64], wave: [64, 192], stages: 5}
   - {name: wgmma_256x128, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
      block: [256, 128, 64], wave: [128, 128], stages: 4}
+  - {name: wgmma_256x64, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
+     block: [256, 64, 64], wave: [128, 64], stages: 5}
   - {name: wgmma_192x192, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
      block: [192, 192, 64], wave: [64, 192], stages: 4}
+  - {name: wgmma_192x128, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
+     block: [192, 128, 64], wave: [64, 128], stages: 5}
+  - {name: wgmma_64x192, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
+     block: [64, 192, 64], wave: [64, 192], stages: 6}
   - {name: wgmma_64x128, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
      block: [64, 128, 64], wave: [64, 128], stages: 8}
+  - {name: wgmma_64x96, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
+     block: [64, 96, 64], wave: [64, 96], stages: 8}
   - {name: wgmma_64x64, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
      block: [64, 64, 64], wave: [64, 64], stages: 12}
   - {name: wgmma_64x32, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
      block: [64, 32, 64], wave: [64, 32], stages: 16}
   - {name: wgmma_64x16, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
      block: [64, 16, 64], wave: [64, 16], stages: 20}
+  - {name: wgmma_64x128_pair, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
+     block: [64, 128, 64], wave: [64, 128], stages: 3, blocks_per_sm: 2, unaligned: realign}
   - {name: wgmma_64x64_pair, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
-     block: [64, 64, 64], wave: [64, 64], stages: 6, blocks_per_sm: 2}
+     block: [64, 64, 64], wave: [64, 64], stages: 5, blocks_per_sm: 2, unaligned: realign}
   - {name: wgmma_64x32_pair, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
-     block: [64, 32, 64], wave: [64, 32], stages: 8, blocks_per_sm: 2}
+     block: [64, 32, 64], wave: [64, 32], stages: 7, blocks_per_sm: 2, unaligned: realign}
   - {name: wgmma_64x16_pair, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
-     block: [64, 16, 64], wave: [64, 16], stages: 10, blocks_per_sm: 2}
+     block: [64, 16, 64], wave: [64, 16], stages: 8, blocks_per_sm: 2, unaligned: realign}
   - {name: wgmma_pingpong_128x128, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
      block: [128, 128, 64], wave: [128, 128], stages: 6, schedule: pingpong}
+  - {name: wgmma_pingpong_128x128_s5, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
+     block: [128, 128, 64], wave: [128, 128], stages: 5, schedule: pingpong}
+  - {name: wgmma_pingpong_128x192, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
+     block: [128, 192, 64], wave: [128, 192], stages: 4, schedule: pingpong}
   - {name: wgmma_pingpong_64x256, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
-     block: [64, 256, 64], wave: [64, 256], stages: 5, schedule: pingpong}
-  - {name: wgmma_pingpong_128x160, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
-     block: [128, 160, 64], wave: [128, 160], stages: 5, schedule: pingpong}
+     block: [64, 256, 64], wave: [64, 256], stages: 4, schedule: pingpong}
+  - {name: wgmma_pingpong_64x128, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
+     block: [64, 128, 64], wave: [64, 128], stages: 6, schedule: pingpong}
   - {name: wgmma_pingpong_64x64, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
      block: [64, 64, 64], wave: [64, 64], stages: 12, schedule: pingpong}
   - {name: wgmma_i8_128x256, family: wgmma, architectures: [sm_90], types: [int8],
      block: [128, 256, 128], wave: [64, 256], stages: 4}
   - {name: wgmma_f8_128x128, family: wgmma, architectures: [sm_90], types: [float8_e4m3fn, float8_e5m2],
      block: [128, 128, 128], wave: [64, 128], stages: 6}
-  - {name: wgmma_f8_128x192, family: wgmma, architectures: [sm_90], types: [float8_e4m3fn, float8_e5m2],
-     block: [128, 192, 128], wave: [64, 192], stages: 5}
+  - {name: wgmma_f8_128x176, family: wgmma, architectures: [sm_90], types: [float8_e4m3fn, float8_e5m2],
+     block: [128, 176, 128], wave: [64, 176], stages: 5}
   - {name: wgmma_f8_256x128, family: wgmma, architectures: [sm_90], types: [float8_e4m3fn, float8_e5m2],
      block: [256, 128, 128], wave: [128, 128], stages: 4}
+  - {name: wgmma_f8_192x112, family: wgmma, architectures: [sm_90], types: [float8_e4m3fn, float8_e5m2],
+     block: [192, 112, 128], wave: [64, 112], stages: 5}
   - {name: wgmma_tf32_128x256, family: wgmma, architectures: [sm_90], types: [float32],
      block: [128, 256, 32], wave: [64, 256], stages: 4, math: tf32}
   - {name: wgmma_tf32_128x128, family: wgmma, architectures: [sm_90], types: [float32],
      block: [128, 128, 32], wave: [64, 128], stages: 6, math: tf32}
   - {name: wgmma_split_128x128, family: wgmma, architectures: [sm_90], types: [float32],
      block: [128, 128, 32], wave: [64, 128], stages: 4, math: split}
-  - {name: wgmma_split_128x192, family: wgmma, architectures: [sm_90], types: [float32],
-     block: [128, 192, 32], wave: [64, 192], stages: 3, math: split}
+  - {name: wgmma_split_128x160, family: wgmma, architectures: [sm_90], types: [float32],
+     block: [128, 160, 32], wave: [64, 160], stages: 3, math: split}
+  - {name: wgmma_split_128x96, family: wgmma, architectures: [sm_90], types: [float32],
+     block: [128, 96, 32], wave: [64, 96], stages: 4, math: split}
   - {name: wgmma_split_128x64, family: wgmma, architectures: [sm_90], types: [float32],
-     block: [128, 64, 32], wave: [64, 64], stages: 5, math: split}
+     block: [128, 64, 32], wave: [64, 64], stages: 6, math: split}
+  - {name: wgmma_split_128x32, family: wgmma, architectures: [sm_90], types: [float32],
+     block: [128, 32, 32], wave: [64, 32], stages: 8, math: split}
+  - {name: wgmma_split_128x128_s5, family: wgmma, architectures: [sm_90], types: [float32],
+     block: [128, 128, 32], wave: [64, 128], stages: 5, math: split}
 
   # MFMA and WMMA: AMD.
   - &mfma

@@ -28,13 +28,15 @@ hypothesis.settings.load_profile("tilegemm")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--release", action="store_true", help="also run what is too slow for CI")
+    parser.addoption("--release", action="store_true", help="run only what is too slow for CI")
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--release"):
-        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("release")])
-        items[:] = [item for item in items if not item.get_closest_marker("release")]
+    def is_chosen(item):
+        return bool(item.get_closest_marker("release")) == config.getoption("--release")
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_chosen(item)])
+    items[:] = filter(is_chosen, items)
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):

@@ -46,65 +46,71 @@ def shared_tile(dtype, rows, columns, layout):
 
 
 class Product(NamedTuple):
-    atom: str  # With {} for its type.
-    atom_type: torch.dtype
-    types: tuple  # Of a, b and c.
-    layouts: str
+    atom: str
+    types: list  # Of a, b and c.
+    layouts: list
     shape: tuple
-    home: str = "Shared"
-    dynamic: bool = False
-    transforms: bool = False
-    max_bytes: int = 16
-    only: str = ""  # A pattern for the targets that have the atom.
+    options: list
+
+    @classmethod
+    def parse(cls, line):
+        atom, types, layouts, shape, *options = line.split()
+        types = [globals()[name] for name in types.split(",")]
+        return cls(atom, types, layouts.split(","), tuple(map(int, shape.split("x"))), options)
 
     @property
     def scalar_type(self):
         return self.types[2] if self.types[2] in (F64, C64, C128, I32) else F32
 
+    @property
+    def transforms(self):
+        return "functors" in self.options
+
+    def runs_on(self, target):
+        targets = [option[1:] for option in self.options if option.startswith("@")]
+        return not targets or target.startswith(targets[0])
+
     def cpp(self):
         m, n, k = self.shape
-        extents = (m, k), (n, k), (m, n)
-        tiles = map(shared_tile, self.types, *zip(*extents, strict=True), self.layouts.split())
+        tiles = map(shared_tile, self.types, (m, n, m), (k, k, n), self.layouts)
         # A c in shared memory takes several passes of a smaller tiling.
-        covered = (m, n) if self.home == "Registers" else (32, 32)
-        tiling = f"Over<{self.atom.format(CPP[self.atom_type])}, {covered[0]}, {covered[1]}>"
-        flags = f"{int(self.dynamic)}, {int(self.transforms)}, {self.max_bytes}"
+        home, covered = ("Registers", f"{m}, {n}") if "held" in self.options else ("Shared", "32, 32")
+        max_bytes = next((option for option in self.options if option.isdigit()), 16)
+        flags = f"{int('dynamic' in self.options)}, {int(self.transforms)}, {max_bytes}"
         return (
-            f"CooperativeGemm<{tiling}, {', '.join(tiles)}, {CPP[self.scalar_type]}, "
-            f"Home::k{self.home}, {flags}>"
+            f"CooperativeGemm<Over<{self.atom}, {covered}>, {', '.join(tiles)}, "
+            f"{CPP[self.scalar_type]}, Home::k{home}, {flags}>"
         )
 
 
-WHOLE, RAGGED = (64, 32, 32), (37, 19, 21)
-FMA, MATRIX = "Fma<{}>", "MatrixAtom<{}>"
-# fmt: off
-PRODUCTS = [
-    Product(MATRIX, F16, (F16, F16, F32), "rows_xor rows_xor rows", WHOLE),
-    Product(MATRIX, BF16, (BF16, BF16, BF16), "columns_xor columns rows_xor", WHOLE, "Registers"),
-    Product(MATRIX, F16, (F16, F16, F16), "rows columns_xor columns", WHOLE, transforms=True, max_bytes=4),
-    Product(MATRIX, BF16, (BF16, BF16, F32), "rows_xor columns_xor rows", WHOLE, "Registers", True, True),
-    Product(MATRIX, F16, (F16, F16, F32), "columns rows_xor rows_odd", WHOLE, dynamic=True, max_bytes=8),
-    Product(MATRIX, F16, (F16, F16, F16), "rows_odd gaps columns", RAGGED, transforms=True, max_bytes=2),
-    Product(MATRIX, BF16, (F32, I8, F64), "rows columns gaps", RAGGED, "Registers"),
-    Product(MATRIX, F16, (E4M3, F16, F32), "rows rows rows", (32, 32, 40), transforms=True),
-    Product(FMA, F32, (F32, F32, F32), "rows_xor columns rows", WHOLE, dynamic=True),
-    Product(FMA, F32, (F16, BF16, F32), "gaps rows columns", RAGGED, "Registers", False, True),
-    Product(FMA, F64, (F64, F32, F64), "columns rows_odd rows", RAGGED, transforms=True),
-    Product(FMA, C64, (C64, F32, C64), "rows columns rows", RAGGED, transforms=True),
-    Product(FMA, C128, (C64, C128, C128), "columns rows gaps", RAGGED, "Registers", True),
-    Product(FMA, I32, (I8, I8, I32), "rows columns rows", RAGGED),
-    Product("Mma16x8x32<{}>", I8, (I8, I8, I32), "rows_xor rows rows", (64, 32, 64), only="sm"),
-    Product("Mma16x8x32<{}>", I8, (I8, I8, F32), "columns rows rows", RAGGED, "Registers", False, True, only="sm"),
-    Product("Mma16x8x8<{}>", F32, (F32, F32, F32), "rows_xor columns rows", WHOLE, only="sm"),
-    Product("Mma8x8x4<{}>", F64, (F64, F64, F64), "rows columns rows", RAGGED, transforms=True, only="sm"),
-    Product("Mma16x8x4<{}>", F64, (F64, F32, F64), "rows rows rows", RAGGED, "Registers", only="sm_90"),
-    Product("Mma16x8x8<{}>", F64, (F64, F64, F64), "columns rows rows", WHOLE, dynamic=True, only="sm_90"),
-    Product("Mfma16x16x4<{}>", F32, (F32, F32, F32), "rows_xor columns rows", WHOLE, only="gfx9"),
-    Product("Mfma16x16x4<{}>", F64, (F64, F64, F64), "columns rows rows", RAGGED, "Registers", False, True, only="gfx9"),
-    Product("Mfma16x16x32<{}>", BF16, (BF16, BF16, F32), "rows_xor columns rows", WHOLE, dynamic=True, only="gfx950"),
-]
-# fmt: on
-
+# The atom; the types and the layouts of a, b and c; M x N x K. Then: whether c is held in
+# registers, the extents are dynamic, there are functors; the widest copy; who has the atom.
+TABLE = """
+MatrixAtom<Half>       F16,F16,F32     rows_xor,rows_xor,rows       64x32x32
+MatrixAtom<BFloat16>   BF16,BF16,BF16  columns_xor,columns,rows_xor 64x32x32 held
+MatrixAtom<Half>       F16,F16,F16     rows,columns_xor,columns     64x32x32 functors 4
+MatrixAtom<BFloat16>   BF16,BF16,F32   rows_xor,columns_xor,rows    64x32x32 held dynamic functors
+MatrixAtom<Half>       F16,F16,F32     columns,rows_xor,rows_odd    64x32x32 dynamic 8
+MatrixAtom<Half>       F16,F16,F16     rows_odd,gaps,columns        37x19x21 functors 2
+MatrixAtom<BFloat16>   F32,I8,F64      rows,columns,gaps            37x19x21 held
+MatrixAtom<Half>       E4M3,F16,F32    rows,rows,rows               32x32x40 functors
+Fma<float>             F32,F32,F32     rows_xor,columns,rows        64x32x32 dynamic
+Fma<float>             F16,BF16,F32    gaps,rows,columns            37x19x21 held functors
+Fma<double>            F64,F32,F64     columns,rows_odd,rows        37x19x21 functors
+Fma<Complex<float>>    C64,F32,C64     rows,columns,rows            37x19x21 functors
+Fma<Complex<double>>   C64,C128,C128   columns,rows,gaps            37x19x21 held dynamic
+Fma<int32_t>           I8,I8,I32       rows,columns,rows            37x19x21
+Mma16x8x32<int8_t>     I8,I8,I32       rows_xor,rows,rows           64x32x64 @sm
+Mma16x8x32<int8_t>     I8,I8,F32       columns,rows,rows            37x19x21 held functors @sm
+Mma16x8x8<float>       F32,F32,F32     rows_xor,columns,rows        64x32x32 @sm
+Mma8x8x4<double>       F64,F64,F64     rows,columns,rows            37x19x21 functors @sm
+Mma16x8x4<double>      F64,F32,F64     rows,rows,rows               37x19x21 held @sm_90
+Mma16x8x8<double>      F64,F64,F64     columns,rows,rows            64x32x32 dynamic @sm_90
+Mfma16x16x4<float>     F32,F32,F32     rows_xor,columns,rows        64x32x32 @gfx9
+Mfma16x16x4<double>    F64,F64,F64     columns,rows,rows            37x19x21 held functors @gfx9
+Mfma16x16x32<BFloat16> BF16,BF16,F32   rows_xor,columns,rows        64x32x32 dynamic @gfx950
+"""
+PRODUCTS = [Product.parse(line) for line in TABLE.strip().splitlines()]
 COPIES = [(F16, F16, 16), (F16, F16, 4), (F32, BF16, 16), (I8, I8, 16)]
 CONVERSIONS = [(F64, narrow) for narrow in (F16, BF16)]
 CONVERSIONS += [pair for t in (F16, BF16, E4M3, E5M2) for pair in ((t, F32), (F32, t))]
@@ -144,19 +150,19 @@ class Target:
             self.cases += [f"Batched<{share}>" for share in SHARES]
         kernels = ",\n".join(f"case_kernel<{case}>" for case in self.cases)
         text = f"""#include "{HERE / "device_headers" / "cases.h"}"
-            extern "C" const char* run(int64_t index, void* a, void* b, void* c, double* numbers,
+            extern "C" const char* run(int64_t i, void* a, void* b, void* c, double* numbers,
                                        void* stream) {{
               void (*kernels[])(Arguments) = {{{kernels}}};
-              return launch(kernels[index], 1, kThreads, kSharedBytes, stream, {{a, b, c, numbers}});
+              return launch(kernels[i], 1, kThreads, kSharedBytes, stream, {{a, b, c, numbers}});
             }}"""
         source = emulator.compiler.keep_source(f"header_cases_{name}.cu", text)
         on_gpu = self.device == "cuda"
         self.library = user_kernel.build(source) if on_gpu else emulator.load_program(source, name)
 
     def _has(self, product):
-        if product.atom == FMA:
+        if product.atom.startswith("Fma"):
             return self.device == "cuda" or self.name in PORTABLE_ON
-        return re.match(product.only, self.name)
+        return product.runs_on(self.name)
 
     def run(self, case, a, b, c, *numbers):
         """Returns c and the numbers as the kernel left them. Tensors are contiguous."""
@@ -217,7 +223,7 @@ def test_cooperative_gemm(any_target):
         scalars = {I32: [(3, -2), (1, 0)], F32: [(1.1, 1.2), (1.1, 0)]}
         scalars[C64] = scalars[C128] = [(1.1, 1.2), (1.1 - 0.5j, 1.2j), (1j, 0)]
         shapes = [product.shape]
-        if product.dynamic:
+        if "dynamic" in product.options:
             shapes += [(33, 17, 15), (1, 1, 1), (5, 3, 0), (0, 3, 4), (16, 8, 17)]
         for shape in shapes:
             for alpha, beta in scalars.get(product.scalar_type, scalars[F32]):

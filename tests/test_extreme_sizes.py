@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import torch_tilegemm
-from torch_tilegemm import gemm, gemm_
+from torch_tilegemm import gemm, gemm_, grouped_gemm
 
 pytestmark = pytest.mark.gpu
 
@@ -109,3 +109,32 @@ def test_tiny_result_with_k_in_the_millions(dtype, batch_invariant):
             result = gemm(a, b, out_dtype=torch.float32, batch_invariant=batch_invariant, tile=tile)
             assert torch.equal(result.double(), expected), tile
             result.fill_(99)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_groups_of_over_2_31_elements(dtype):
+    rows, experts = ternary(PAST_32_BITS // 128, 128, dtype=dtype), ternary(2, 128, 8, dtype=dtype)
+    cut, end = len(rows) // 2 + 1, len(rows) - 3
+    offsets = torch.tensor([cut, end], device="cuda")
+    result = grouped_gemm(rows, experts, offsets)
+    assert_is_product(result[:cut], rows[:cut], experts[0], "first group")
+    assert_is_product(result[cut:end], rows[cut:end], experts[1], "second group")
+    assert not result[end:].any()
+
+    # Cut along K. Only the second group, which is short, lies past 2^31.
+    rows, other = rows[:, :16], ternary(len(rows), 8, dtype=dtype)
+    offsets = torch.tensor([end - 1000, end], device="cuda")
+    other[: end - 2000] = 0
+    result = grouped_gemm(rows.T, other, offsets)
+    for group, part in enumerate([slice(end - 2000, end - 1000), slice(end - 1000, end)]):
+        assert_is_product(result[group], rows[part].T, other[part], group)
+
+
+def test_fused_backward_of_over_2_31_elements():
+    a, b = ternary(46_349, 16).requires_grad_(), ternary(46_360, 16).T
+    bias = torch.zeros(b.shape[1], device="cuda", requires_grad=True)
+    result = gemm(a, b, bias=bias, activation="relu")
+    result.backward(torch.ones_like(result))
+    passed = result.detach().sign()
+    assert torch.equal(bias.grad, passed.sum(0, dtype=torch.float32))
+    assert_is_product(a.grad, passed, b.T, None)

@@ -162,10 +162,12 @@ def test_no_torch_yet_then_both_ends_of_the_range(source, empty):
     empty.pip("install", "--upgrade", NEWEST_TORCH)
     assert empty.use()["torch"].startswith("2.14.")
     run_op_tests(empty)
+    empty.pip("install", "--force-reinstall", "--no-deps", source)  # Now beside a CUDA torch.
+    empty.assert_ready()
 
 
 def run_op_tests(environment):
-    environment.pip("install", "expecttest", "hypothesis", "numpy", "pytest")
+    environment.pip("install", "expecttest", "hypothesis", "numpy", "pytest", "pytest-xdist")
     tests = ROOT / "tests" / "binding"
     environment.run("-m", "pytest", "-p", "no:cacheprovider", "-k", "not emulat", tests)
 

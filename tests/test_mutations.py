@@ -6,16 +6,17 @@ from test_properties import CPU, check_tile
 
 from torch_tilegemm._check import Mismatch
 
-WAIT = "          arch::wait_for_copies<kStages - 2>();\n"
-BARRIER = "          arch::sync_block();\n"
+WAIT = "        arch::wait_for_copies<kStages - 2>();\n"
+BARRIER = "        arch::sync_block();\n"
 MUTATIONS = {
-    "removed barrier": ("cuda/mma_gemm.h", WAIT + BARRIER, WAIT),
-    "removed wait": ("cuda/mma_gemm.h", WAIT + BARRIER, BARRIER),
+    "removed barrier": ("kernels/pipeline.h", WAIT + BARRIER, WAIT),
+    "removed wait": ("kernels/pipeline.h", WAIT + BARRIER, BARRIER),
     "wrong mask along K": (
         "kernels/operands.h",
         "item.k_begin, item.rows}",
         "item.k_begin + 1, item.rows}",
     ),
+    "wrong mask on lines": ("kernels/pipeline.h", "step.row < lines_left_", "step.row + 1 < lines_left_"),
     "wrong mask on stores": ("kernels/run.h", "if (i < count) target", "if (i <= count) target"),
 }
 

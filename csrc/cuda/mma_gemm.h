@@ -1,17 +1,11 @@
 // The GEMM kernel for sm_80 and later: cp.async, swizzled shared memory, ldmatrix, mma.sync.
 //
-// Every wave does everything, with two pipelines in flight. Copies run kStages - 1 tiles of K
-// ahead, through a ring in shared memory; fragments run one step ahead, through two sets of
-// registers. The one barrier of a tile comes before its last step, when that step's fragments are
-// in registers already. It publishes the next stage, and frees this one for the copy that follows.
-//
 // The operands' type and orders are chosen at run time around the main loop, so that all their
 // combinations share one copy of the epilogue.
 #pragma once
 
-#include <type_traits>
-
 #include "kernels/operands.h"
+#include "kernels/pipeline.h"
 #include "kernels/runtime.h"
 #include "kernels/staging.h"
 #include "tile/tiling.h"
@@ -32,8 +26,9 @@ struct MmaKernel {
   static constexpr bool kOnTarget = Config::kOnTarget;
   static constexpr int kThreads = Config::kThreads;
   static constexpr int kMinBlocks = Config::kBlocksPerSm;
-  static constexpr int kSharedBytes = Config::kSharedBytes;
-  static constexpr int kStages = Config::kStages;
+  static constexpr int kStagesBytes = Config::kSharedBytes;
+  static constexpr int kSharedBytes = kStagesBytes + Config::kParkingBytes;
+  static_assert(sizeof(WorkItem) <= Config::kParkingBytes);
   static constexpr int kBlockM = Config::kBlockM;
   static constexpr int kBlockN = Config::kBlockN;
   static constexpr int kBlockK = Config::kBlockK;
@@ -48,27 +43,48 @@ struct MmaKernel {
       Tiling<typename Config::template Atom<T>, kBlockM, kBlockN, Config::kWavesM, Config::kWavesN>;
   using Sums = typename TilingOf<typename Config::Element>::C;  // The same for all of its types.
 
-  // One operand's part of a stage.
-  template <class T, int kLines, class Storage>
-  struct Planes {
+  // An operand of run_pipeline(). `OnePlane` is its fragment of one plane.
+  template <class OnePlane, class Storage>
+  struct Operand {
+    using T = typename OnePlane::Element;
+    using Copy = typename Storage::Copy;
+    static constexpr int kLines = OnePlane::Distribution::kRows;
+    static constexpr int kStepK = OnePlane::Distribution::kColumns;
     using Layout = StoredLayout<Storage::kMajor, kLines, kBlockK, Storage::kPadding>;
-    SharedTile<T, Layout, typename Storage::Swizzle> planes[kPlanes];
+    using Tile = SharedTile<T, Layout, typename Storage::Swizzle>[kPlanes];
+    using Fragment = OnePlane[kPlanes];
 
-    TILEGEMM_DEVICE void fetch(const Panel& panel, int64_t plane_stride, int64_t k_tile) {
+    Panel panel;
+    int64_t plane_stride;
+    PanelCursor<T> cursors[kPlanes];
+
+    TILEGEMM_DEVICE Operand(const Panel& panel, int64_t plane_stride)
+        : panel(panel), plane_stride(plane_stride) {
       TILEGEMM_UNROLL
-      for (int plane = 0; plane < kPlanes; ++plane) {
-        const auto source = panel.aligned<T, Storage::kMajor>(plane * plane_stride);
-        copy_async<typename Storage::Copy>(tile<kLines, kBlockK>(source, 0, k_tile),
-                                           planes[plane].view());
+      for (int i = 0; i < kPlanes; ++i) cursors[i].template start<Copy>(plane(i));
+    }
+
+    TILEGEMM_DEVICE auto plane(int index) const {
+      return panel.aligned<T, Storage::kMajor>(index * plane_stride);
+    }
+
+    TILEGEMM_DEVICE void fetch(int64_t k_tile, Tile& stage) const {
+      TILEGEMM_UNROLL
+      for (int i = 0; i < kPlanes; ++i) {
+        copy_async<Copy>(tile<kLines, kBlockK>(plane(i), 0, k_tile), stage[i].view());
       }
     }
 
-    template <class Fragment>
-    TILEGEMM_DEVICE void read(Fragment (&fragments)[kPlanes], int step) {
-      constexpr int kStepK = Fragment::Distribution::kColumns;
+    TILEGEMM_DEVICE void fetch_next(Tile& stage) {
       TILEGEMM_UNROLL
-      for (int plane = 0; plane < kPlanes; ++plane) {
-        load_operand(fragments[plane], tile<kLines, kStepK>(planes[plane].view(), 0, step));
+      for (int i = 0; i < kPlanes; ++i)
+        cursors[i].template copy_next<Copy>(plane(i), stage[i].view());
+    }
+
+    static TILEGEMM_DEVICE void read(Fragment& fragment, Tile& stage, int step) {
+      TILEGEMM_UNROLL
+      for (int i = 0; i < kPlanes; ++i) {
+        load_operand(fragment[i], tile<kLines, kStepK>(stage[i].view(), 0, step));
       }
     }
   };
@@ -95,74 +111,33 @@ struct MmaKernel {
     }
   }
 
-  template <class T, class PlanesOfA, class PlanesOfB>
+  template <class T, class StorageOfA, class StorageOfB>
   static TILEGEMM_DEVICE void main_loop(const Launch& launch, const WorkItem& item, Sums& sums) {
     using Tiling = TilingOf<T>;
-    constexpr int kSteps = kBlockK / Tiling::Atom::kK;
-    static_assert(kSteps % 2 == 0, "the two sets of fragments take turns");
-    struct Stage {
-      PlanesOfA a;
-      PlanesOfB b;
-    };
-    static_assert(kStages * sizeof(Stage) <= kSharedBytes);
-    Stage* stages = reinterpret_cast<Stage*>(arch::shared_memory());
-
-    const Panel a = panel_of_a(launch, item);
-    const Panel b = panel_of_b(launch, item);
-    const int64_t k_tiles = ceil_div(a.depth, kBlockK);
-    const auto fetch = [&](int64_t k_tile, int stage) TILEGEMM_INLINE_LAMBDA {
-      if (k_tile < k_tiles) {
-        stages[stage].a.fetch(a, launch.a_plane_stride, k_tile);
-        stages[stage].b.fetch(b, launch.b_plane_stride, k_tile);
+    using A = Operand<typename Tiling::A, StorageOfA>;
+    using B = Operand<typename Tiling::B, StorageOfB>;
+    const auto multiply = [&](const auto& a, const auto& b) TILEGEMM_INLINE_LAMBDA {
+      if constexpr (kSplit) {
+        multiply_split<Tiling>(sums, a, b);
+      } else {
+        Tiling::multiply_add(sums, a[0], b[0]);
       }
-      arch::commit_copies();  // Even an empty group, so that the waits can count.
     };
-
-    TILEGEMM_NO_UNROLL
-    for (int stage = 0; stage < kStages - 1; ++stage) fetch(stage, stage);
-    arch::wait_for_copies<kStages - 2>();
-    arch::sync_block();
-
-    typename Tiling::A a_fragments[2][kPlanes];
-    typename Tiling::B b_fragments[2][kPlanes];
-    int reading = 0;
-    int vacant = kStages - 1;
-    stages[reading].a.read(a_fragments[0], 0);
-    stages[reading].b.read(b_fragments[0], 0);
-
-    TILEGEMM_NO_UNROLL
-    for (int64_t k_tile = 0; k_tile < k_tiles; ++k_tile) {
-      TILEGEMM_UNROLL
-      for (int step = 0; step < kSteps; ++step) {
-        if (step == kSteps - 1) {
-          arch::wait_for_copies<kStages - 2>();
-          arch::sync_block();
-          vacant = reading;
-          reading = reading == kStages - 1 ? 0 : reading + 1;
-        }
-        const int now = step % 2;
-        stages[reading].a.read(a_fragments[1 - now], (step + 1) % kSteps);
-        stages[reading].b.read(b_fragments[1 - now], (step + 1) % kSteps);
-        if constexpr (kSplit) {
-          multiply_split<Tiling>(sums, a_fragments[now], b_fragments[now]);
-        } else {
-          Tiling::multiply_add(sums, a_fragments[now][0], b_fragments[now][0]);
-        }
-        if (step == 0) fetch(k_tile + kStages - 1, vacant);
-      }
-    }
+    run_pipeline<Config, kBlockK / Tiling::Atom::kK>(
+        A(panel_of_a(launch, item), launch.a_plane_stride),
+        B(panel_of_b(launch, item), launch.b_plane_stride), item, multiply);
   }
 
   template <class T>
   static TILEGEMM_DEVICE void choose_orders(const Launch& launch, const WorkItem& item,
                                             Sums& sums) {
-    using AK = Planes<T, kBlockM, typename Config::AK>;
-    using BK = Planes<T, kBlockN, typename Config::BK>;
+    using AK = typename Config::AK;
+    using BK = typename Config::BK;
     if constexpr (Config::kKMajorOnly) {
       main_loop<T, AK, BK>(launch, item, sums);
     } else {
-      using AMN = Planes<T, kBlockM, typename Config::AMN>;
-      using BMN = Planes<T, kBlockN, typename Config::BMN>;
+      using AMN = typename Config::AMN;
+      using BMN = typename Config::BMN;
       if (launch.a_major == Major::kK) {
         launch.b_major == Major::kK ? main_loop<T, AK, BK>(launch, item, sums)
                                     : main_loop<T, AK, BMN>(launch, item, sums);
@@ -179,11 +154,17 @@ struct MmaKernel {
     WorkQueue queue(launch, kBlockM, kBlockN, arch::block_index(), arch::block_count());
     WorkItem item;
     if (!queue.next(item)) return;
+
+    // The item waits for the epilogue behind the stages, since the main loop needs every register.
+    WorkItem& parked = *reinterpret_cast<WorkItem*>(arch::shared_memory() + kStagesBytes);
+    if (arch::thread_index() == 0) parked = item;
+
     Sums sums = {};
     with_listed_type<kStoredTypes>(launch.a.type, [&](auto tag) TILEGEMM_INLINE_LAMBDA {
       choose_orders<typename decltype(tag)::Type>(launch, item, sums);
     });
-    finish_tile<kThreads, kSharedBytes>(launch, item, sums);
+    arch::sync_block();
+    finish_tile<kThreads, kStagesBytes>(launch, WorkItem(parked), sums);
   }
 };
 

@@ -1,5 +1,6 @@
 #include "cuda/runtime.cuh"
 
+#include <algorithm>
 #include <stdexcept>
 #include <string>
 
@@ -10,6 +11,41 @@ int attribute(cudaDeviceAttr which, int device) {
   int value = 0;
   check(cudaDeviceGetAttribute(&value, which, device), "reading the GPU's properties");
   return value;
+}
+
+// Makes a device the current one for a while. It goes back only if it moved, because selecting a
+// device creates a context there.
+class CurrentDevice {
+ public:
+  explicit CurrentDevice(int device) : device_(device) {
+    check(cudaGetDevice(&before_), "finding the current GPU");
+    if (device_ != before_) check(cudaSetDevice(device_), "selecting the GPU");
+  }
+  ~CurrentDevice() {
+    if (device_ != before_) cudaSetDevice(before_);
+  }
+
+ private:
+  int device_, before_;
+};
+
+__global__ void tilegemm_placeholder() {}
+
+// Asks about a kernel whose blocks each fill a multiprocessor of the current device.
+int count_resident_clusters(unsigned size, int shared_bytes) {
+  check(cudaFuncSetAttribute(tilegemm_placeholder, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                             shared_bytes),
+        "reserving shared memory");
+  cudaLaunchAttribute cluster = {.id = cudaLaunchAttributeClusterDimension};
+  cluster.val.clusterDim = {size, 1, 1};
+  const cudaLaunchConfig_t config = {.gridDim = dim3(size),
+                                     .blockDim = dim3(32),
+                                     .dynamicSmemBytes = size_t(shared_bytes),
+                                     .attrs = &cluster,
+                                     .numAttrs = 1};
+  int count = 0;
+  check(cudaOccupancyMaxActiveClusters(&count, tilegemm_placeholder, &config), "counting clusters");
+  return count;
 }
 
 }  // namespace
@@ -26,7 +62,7 @@ Device query_device(int device) {
                          attribute(cudaDevAttrComputeCapabilityMinor, device);
   const double memory_gigahertz = attribute(cudaDevAttrMemoryClockRate, device) * 1e-6;
   const int bus_bytes = attribute(cudaDevAttrGlobalMemoryBusWidth, device) / 8;
-  return {
+  Device facts{
       .architecture = "sm_" + std::to_string(capability),
       .multiprocessors = attribute(cudaDevAttrMultiProcessorCount, device),
       .shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
@@ -34,11 +70,15 @@ Device query_device(int device) {
       .gigahertz = attribute(cudaDevAttrClockRate, device) * 1e-6,
       .gigabytes_per_second = 2 * memory_gigahertz * bus_bytes,
   };
-}
-
-void zero_memory(void* data, int64_t bytes, const Stream& stream) {
-  check(cudaMemsetAsync(data, 0, bytes, static_cast<cudaStream_t>(stream.handle)),
-        "clearing scratch");
+  const bool has_hopper_kernels = std::ranges::any_of(
+      built_tiles(), [](const Tile& tile) { return tile.family == Family::kWgmma; });
+  if (capability == 90 && has_hopper_kernels) {
+    const CurrentDevice scope(device);
+    for (int size = 2; size <= kLargestCluster; ++size) {
+      facts.resident_clusters[size] = count_resident_clusters(size, facts.shared_bytes);
+    }
+  }
+  return facts;
 }
 
 void launch_entry(const void* entry, PreparedDevices& prepared, const LaunchShape& shape,

@@ -1,350 +1,416 @@
-// Takes a wgmma warp's sums to memory, a slab of 16 rows at a time.
+// The formula's Patch for one warp of the wgmma kernel: all of its sums, worked on in place.
 //
-// 16-bit results go through the warp's own buffers in shared memory, and from there by TMA while
-// the warp moves on, so no warp waits for another. 32-bit results go straight from the registers,
-// where four lanes hold a whole 32-byte sector.
+// A lane holds pairs of columns in rows 8 apart, which would reach global memory 16 or 32 bytes at
+// a time. So c comes in and the results go out in slabs, through the warp's own buffers in shared
+// memory. TMA stores them while the warp moves on, and no warp waits for another.
 #pragma once
 
+#include "cuda/arch/ldmatrix.h"
 #include "cuda/arch/tma.h"
 #include "cuda/arch/wgmma.h"
 #include "cuda/wgmma_layout.cuh"
-#include "kernels/epilogue.h"
+#include "kernels/chunk.h"
+#include "kernels/formula.h"
+#include "kernels/run.h"
+#include "kernels/schedule.h"
 
 namespace tilegemm::detail {
 
+// Slab `index` of a warp's share of the tile, for elements of kSize bytes.
+template <class Layout, int kSize>
+struct Slab {
+  static constexpr int kColumns = kSlabLineBytes / kSize;
+  static constexpr int kLastColumns = Layout::kBlockN % kColumns;  // 0 if every slab is whole.
+  static constexpr int kAcross = ceil_div(Layout::kBlockN, kColumns);
+  static constexpr int kCount = Layout::kRepeats * kAcross;
+
+  uint32_t index;
+
+  TILEGEMM_DEVICE int row() const { return index / kAcross * kInstructionM; }
+  TILEGEMM_DEVICE int column() const { return index % kAcross * kColumns; }
+  TILEGEMM_DEVICE bool is_narrow() const { return kLastColumns && index % kAcross == kAcross - 1; }
+  TILEGEMM_DEVICE int columns() const { return is_narrow() ? kLastColumns : kColumns; }
+  TILEGEMM_DEVICE int first_value() const { return (index / kAcross * Layout::kBlockN + column()) / 2; }
+
+  // Where its buffer has an element: in TMA's swizzle for lines of that length, except that a narrow
+  // slab's rows have none.
+  template <bool kByColumn>
+  TILEGEMM_DEVICE uint32_t offset(uint32_t row, uint32_t column) const {
+    if (is_narrow() && !kByColumn) return kSize * (row * kLastColumns + column);
+    return swizzled<(kByColumn ? kSlabRows : kColumns) * kSize>(
+        kSize * (kByColumn ? column * kSlabRows + row : row * kColumns + column));
+  }
+
+  // The address of an element, from that of a lane's first. The swizzle is linear in XOR, and the
+  // lane's bits of the coordinates are not the step's, so one instruction does it.
+  template <bool kByColumn>
+  TILEGEMM_DEVICE char* step(uint32_t first, uint32_t down, uint32_t across) const {
+    const uint32_t move = offset<kByColumn>(down, across), mixed = 0x70;
+    return arch::shared_memory() + (is_narrow() && !kByColumn ? first + move : (first ^ (move & mixed)) + (move & ~mixed));
+  }
+};
+
 template <class Layout>
 class WgmmaEpilogue {
-  using Sum = typename Layout::Sum;
   using Sums = typename Layout::Sums;
-
-  static constexpr int kColumns = Layout::kSlabColumns;
-  static constexpr int kLastColumns = Layout::kBlockN % kColumns;  // 0 if all slabs are whole.
-  static constexpr int kSlabsAcross = ceil_div(Layout::kBlockN, kColumns);
-  static constexpr int kSlabs = Layout::kRepeats * kSlabsAcross;
-  static constexpr int kValues = kColumns / 2;  // Of one lane.
+  static constexpr int kFragment = Layout::kBlockN / 2;
+  static constexpr int kBuffers = Layout::kSlabBuffers;
+  template <class Value>
+  using Values = Array<Value, Sums::kSize>;
 
  public:
   TILEGEMM_DEVICE WgmmaEpilogue(const WgmmaParams& params, int warp, int first_row)
       : params_(params),
-        buffers_(Layout::kSlabsOffset + warp * Layout::kWarpSlabBytes),
+        buffers_(Layout::kSlabsOffset + warp * kBuffers * kSlabBytes),
         first_row_(first_row) {}
 
   // Before the main loop, so that c is in the L2 cache when it ends.
-  TILEGEMM_DEVICE void prefetch(const Task& task) const {
+  TILEGEMM_DEVICE void prefetch_c(const Task& task) {
     const Matrix& c = params_.launch.epilogue.c;
     if (!c.data || c.column_stride != 1) return;
-    const int lane = sm90::fresh_lane_index(), size = size_of(c.type);
+    begin(task);
     TILEGEMM_NO_UNROLL
-    for (int row = first_row_ + lane % kSlabRows;
-         row < smaller(task.rows, first_row_ + Layout::kWaveM); row += kInstructionM) {
-      const char* line = static_cast<const char*>(c.data) +
-                         size * (task.outer * c.outer_stride + task.inner * c.inner_stride +
-                                 (task.row + row) * c.row_stride + task.column);
+    for (int row = lane_ % kSlabRows; row < smaller(rows_, int{Layout::kWaveM}); row += kInstructionM) {
+      const int size = size_of(c.type);
+      const char* line = static_cast<const char*>(c.data) + size * offset_of(c, row, 0);
       TILEGEMM_NO_UNROLL
-      for (int byte = lane / kSlabRows * 128; byte < size * task.columns; byte += 256) {
+      for (int byte = lane_ / kSlabRows * 128; byte < size * columns_; byte += 256) {
         sm90::prefetch_to_l2(line + byte);
       }
     }
   }
 
-  TILEGEMM_DEVICE void finish_tile(const Task& task, const float* bias, const Sums& sums) {
-    if (task.rows <= first_row_ || task.columns <= 0) return;
-    if constexpr (std::is_same_v<Sum, float>) {
-      if (params_.plain && task.steps > 0 && is_cut_cleanly(task, params_.launch.epilogue.d)) {
-        return finish_plain(task, bias, sums);
+  TILEGEMM_DEVICE void finish(const Task& task, const float* bias, Sums& sums) {
+    const Epilogue& epilogue = params_.launch.epilogue;
+    begin(task);
+    bias_ = bias;
+    if (rows_ <= 0 || columns_ <= 0) return;
+    const bool blank = sm90::uniform(task.blank);
+    if constexpr (std::is_integral_v<typename Layout::Sum>) {
+      if (epilogue.d.type != DType::kInt32) {
+        Values<float> values = convert_each<float>(sums);
+        apply_formula(epilogue, *this, blank, values);
+        sums = bit_cast<Sums>(values);  // Frees the integers' registers for the floats.
+        return;
       }
     }
-    // Not unrolled: one copy of the full formula serves every slab.
-    TILEGEMM_NO_UNROLL
-    for (int index = 0; index < kSlabs; ++index) {
-      const Slab slab = slab_at(task, bias, index, sm90::fresh_lane_index());
-      if (slab.rows <= 0 || slab.columns <= 0) continue;
-      Array<Sum, kValues> values = {};  // With no K, `sums` is still the last tile's.
-      TILEGEMM_UNROLL
-      for (int known = 0; known < kSlabs; ++known) {
-        if (known != index || task.steps == 0) continue;
-        values = values_of(sums, known);
-        sm90::pin(values);  // Keeps this a branch, rather than a select from every slab.
-      }
-      task.blank ? clear<Sum>(params_.launch.epilogue, slab)
-                 : finish(params_.launch.epilogue, slab, values);
-    }
+    apply_formula(epilogue, *this, blank, sums);
   }
 
-  // Shared memory must last until TMA has read it.
-  TILEGEMM_DEVICE void drain() const {
-    if (sm90::elect_one()) sm90::wait_for_store_reads<0>();
+  TILEGEMM_DEVICE void drain() const { sm90::wait_for_store_reads<0>(); }
+
+  // Reads are clamped to the tile's part of the matrix. What lies outside it is never stored.
+  TILEGEMM_DEVICE void scale(Values<float>& values, const Matrix& scale) const {
+    const float* first = static_cast<const float*>(scale.data) + offset_of(scale, 0, 0);
+    for_each_line(values, scale.column_stride != 0,
+                  [&](int row) { return first[smaller(row, rows_ - 1) * scale.row_stride]; },
+                  [&](int column) { return first[smaller(column, columns_ - 1) * scale.column_stride]; },
+                  [](float value, float factor) { return multiply_add(factor, value, 0.0f); });
+  }
+
+  template <class Value>
+  TILEGEMM_DEVICE void add_c(Values<Value>& values, Value beta, const Matrix& c) {
+    if constexpr (std::is_same_v<Value, float>) {
+      if (size_of(c.type) == 2) return add_c_of<uint16_t>(values, beta, c);
+    }
+    add_c_of<Value>(values, beta, c);
+  }
+
+  template <class Value>
+  TILEGEMM_DEVICE void add_bias(Values<Value>& values, const Matrix& bias) const {
+    const auto* staged = reinterpret_cast<const Vector<Value, 2>*>(bias_);
+    for_each_line(values, bias.column_stride != 0,
+                  [&](int row) { return reinterpret_cast<const Value*>(staged)[first_row_ + row]; },
+                  [&](uint32_t column) { return Vector<Value, 2>(staged[column / 2]).elements[column % 2]; },
+                  [](Value value, Value term) { return multiply_add(Value{1}, term, value); });
+  }
+
+  template <class Value>
+  TILEGEMM_DEVICE void store(const Values<Value>& values, const Matrix& matrix) {
+    const OutputStore& output =
+        &matrix == &params_.launch.epilogue.d ? params_.d : params_.pre_activation;
+    with_type<Value, Types::kUsual>(matrix.type, [&](auto stored) {
+      is_column_major(matrix) ? store_as<decltype(stored), true>(values, matrix, output)
+                              : store_as<decltype(stored), false>(values, matrix, output);
+    });
   }
 
  private:
-  // The shared epilogue's Patch for one slab. A lane has pairs of columns in two rows, 8 apart.
-  struct Slab {
-    static constexpr int kCount = kValues;
-    static constexpr bool kHoldsBias = true;
+  TILEGEMM_DEVICE void begin(const Task& task) {
+    lane_ = sm90::fresh_lane_index();
+    row_ = sm90::uniform(task.row) + first_row_;
+    column_ = sm90::uniform(task.column);
+    rows_ = sm90::uniform(task.rows) - first_row_;
+    columns_ = sm90::uniform(task.columns);
+    outer_ = sm90::uniform(task.outer);
+    inner_ = sm90::uniform(task.inner);
+    split_ = sm90::uniform(task.split);
+  }
 
-    WgmmaEpilogue& owner;
-    const Task& task;
-    const float* bias;  // The tile's, in shared memory.
-    int row, column;    // In the matrix.
-    int rows, columns;  // That lie inside it.
-    bool is_narrow;
-    int lane;
+  TILEGEMM_DEVICE int64_t offset_of(const Matrix& matrix, int row, int column) const {
+    return outer_ * matrix.outer_stride + inner_ * matrix.inner_stride +
+           (row_ + row) * matrix.row_stride + (column_ + column) * matrix.column_stride;
+  }
 
-    template <class Stored>
-    TILEGEMM_DEVICE Stored* lane_origin(const Matrix& matrix) const {
-      return origin<Stored>(matrix, task) + (row + lane / 4) * matrix.row_stride +
-             (column + lane % 4 * 2) * matrix.column_stride;
-    }
+  TILEGEMM_DEVICE uint32_t buffer_at(int index) const { return buffers_ + index * kSlabBytes; }
 
-    template <class Stored>
-    TILEGEMM_DEVICE bool has_pairs(const Matrix& matrix, const Stored* first) const {
-      return matrix.column_stride == 1 && ((matrix.row_stride | columns) & 1) == 0 &&
-             reinterpret_cast<uintptr_t>(first) % (2 * sizeof(Stored)) == 0;
-    }
-
-    // Calls visit(index of a value, its address) for each kWidth values in the first kRows rows.
-    template <int kRows, int kWidth, class Stored, class Visit>
-    TILEGEMM_DEVICE void for_each(const Matrix& matrix, Stored* first, Visit visit) const {
-      const int64_t step = kWidth == 2 ? 1 : matrix.column_stride;
+  // Combines each value with the entry for its column, or else for its row, of a vector.
+  template <class Value, class OfRow, class OfColumn, class Combine>
+  TILEGEMM_DEVICE void for_each_line(Values<Value>& values, bool by_column, OfRow of_row,
+                                     OfColumn of_column, Combine combine) const {
+    const int lane = sm90::fresh_lane_index();
+    if (by_column) {
       TILEGEMM_UNROLL
-      for (int half = 0; half < kRows; ++half, first += 8 * matrix.row_stride) {
-        const bool inside = kRows == 1 || lane / 4 + 8 * half < rows;
-        const int room = inside ? columns - lane % 4 * 2 : 0;
-        Stored* address = first;
+      for (int pair = 0; pair < kFragment / 2; ++pair) {
+        const Value entry = of_column(pair / 2 * 8 + lane % 4 * 2 + pair % 2);
         TILEGEMM_UNROLL
-        for (int pair = 0; pair < kValues / 4; ++pair) {
-          TILEGEMM_UNROLL
-          for (int i = 0; i < 2; i += kWidth) {
-            if (8 * pair + i < room) visit(4 * pair + 2 * half + i, address);
-            address += kWidth == 2 ? 8 : i == 0 ? step : 7 * step;
-            if constexpr (kWidth == 1) sm90::pin_address(address);
+        for (int row = 0; row < 2 * Layout::kRepeats; ++row) {
+          Value& value = values[row / 2 * kFragment + pair / 2 * 4 + row % 2 * 2 + pair % 2];
+          value = combine(value, entry);
+        }
+        if (pair % 16 == 15) sm90::pin(values);  // Or all the entries would be loaded at once.
+      }
+    } else {
+      TILEGEMM_UNROLL
+      for (int row = 0; row < 2 * Layout::kRepeats; ++row) {
+        const Value entry = of_row(row / 2 * kInstructionM + row % 2 * 8 + lane / 4);
+        TILEGEMM_UNROLL
+        for (int i = 0; i < kFragment / 2; ++i) {
+          Value& value = values[row / 2 * kFragment + i / 2 * 4 + row % 2 * 2 + i % 2];
+          value = combine(value, entry);
+        }
+      }
+    }
+  }
+
+  // As many slabs are on their way as there are buffers. Only add_slab is unrolled.
+  template <class Bits, class Value>
+  TILEGEMM_DEVICE void add_c_of(Values<Value>& values, Value beta, const Matrix& c) {
+    using Part = Slab<Layout, sizeof(Bits)>;
+    constexpr uint32_t kAhead = smaller(int{kBuffers}, int{Part::kCount}) - 1;
+    sm90::wait_for_store_reads<0>();
+    TILEGEMM_NO_UNROLL
+    for (uint32_t next = 0; next < Part::kCount + kAhead; ++next) {
+      arch::sync_wave();
+      if (next < Part::kCount) fetch<Bits>(c, Part{next}, buffer_at(next % kBuffers));
+      arch::commit_copies();
+      if (next + 1 <= kAhead) continue;
+      arch::wait_for_copies<kAhead>();
+      arch::sync_wave();
+      TILEGEMM_UNROLL
+      for (uint32_t known = 0; known < Part::kCount; ++known) {
+        if (known + kAhead != next) continue;
+        if constexpr (sizeof(Bits) == 4) {
+          add_slab<Value>(values, beta, Part{known});
+        } else {
+          c.type == DType::kFloat16 ? add_slab<Half>(values, beta, Part{known})
+                                    : add_slab<BFloat16>(values, beta, Part{known});
+        }
+      }
+    }
+  }
+
+  // Starts a slab of c on its way to a buffer.
+  template <class Stored, class Part>
+  TILEGEMM_DEVICE void fetch(const Matrix& c, Part slab, uint32_t buffer_offset) const {
+    char* const buffer = arch::shared_memory() + buffer_offset;
+    const int lane = sm90::fresh_lane_index();
+    const int rows = smaller(rows_ - slab.row(), int{kSlabRows});
+    const int columns = smaller(columns_ - slab.column(), slab.columns());
+    const Stored* first = static_cast<const Stored*>(c.data) + offset_of(c, slab.row(), slab.column());
+    if (c.column_stride == 1 && has_aligned_lines(c)) {
+      const int column = lane % 8 * (16 / sizeof(Stored));
+      const int bytes = smaller<int>(16, (columns - column) * int{sizeof(Stored)});
+      TILEGEMM_UNROLL
+      for (int pass = 0; pass < kSlabRows / 4; ++pass) {
+        const int row = 4 * pass + lane / 8;
+        if (row < rows && bytes > 0) {
+          arch::copy_async<16>(buffer + slab.template offset<false>(row, column),
+                               first + row * c.row_stride + column, bytes);
+        }
+      }
+    } else {
+      _Pragma("unroll 2") for (int index = lane; index < rows * Part::kColumns; index += arch::kWaveSize) {
+        const int row = uint32_t(index) / Part::kColumns, column = uint32_t(index) % Part::kColumns;
+        if (column >= columns) continue;
+        *reinterpret_cast<Stored*>(buffer + slab.template offset<false>(row, column)) =
+            first[row * c.row_stride + column * c.column_stride];
+      }
+    }
+  }
+
+  template <class Stored, class Value, class Part>
+  TILEGEMM_DEVICE void add_slab(Values<Value>& values, Value beta, Part slab) const {
+    const int lane = sm90::fresh_lane_index();
+    const uint32_t first = buffer_at(slab.index % kBuffers) + first_offset<Stored, false>(slab, lane);
+    TILEGEMM_UNROLL
+    for (int column = 0; column < slab.columns(); column += 16) {
+      Array<Stored, 8> square;
+      if constexpr (sizeof(Stored) == 2) {
+        square = bit_cast<Array<Stored, 8>>(arch::ldmatrix<4, false>(
+            slab.template step<false>(first, 0, column)));
+      } else {
+        TILEGEMM_UNROLL
+        for (int i = 0; i < 8; i += 2) {
+          const auto pair = *reinterpret_cast<const Vector<Stored, 2>*>(
+              slab.template step<false>(first, row_in_square(0, i), column + column_in_square(0, i)));
+          square[i] = pair.elements[0], square[i + 1] = pair.elements[1];
+        }
+      }
+      TILEGEMM_UNROLL
+      for (int i = 0; i < 8; ++i) {
+        Value& value = values[slab.first_value() + column / 2 + i];
+        value = multiply_add(beta, convert<Value>(square[i]), value);
+      }
+    }
+  }
+
+  // Where a lane starts in a slab: at its first value, or at its line for ldmatrix and stmatrix.
+  template <class Stored, bool kByColumn, class Part>
+  static TILEGEMM_DEVICE uint32_t first_offset(Part slab, int lane) {
+    if (sizeof(Stored) == 4) return slab.template offset<kByColumn>(row_in_square(lane, 0), column_in_square(lane, 0));
+    return kByColumn ? slab.template offset<true>(lane & 8, lane / 16 * 8 + lane % 8)
+                     : slab.template offset<false>(lane % 16, lane / 16 * 8);
+  }
+
+  template <class Stored, bool kByColumn, class Value>
+  TILEGEMM_DEVICE void store_as(const Values<Value>& values, const Matrix& matrix,
+                                const OutputStore& output) {
+    using Part = Slab<Layout, sizeof(Stored)>;
+    // TMA clips at the matrix's edges, not at a group's, and only in whole 16-byte chunks.
+    const bool cuts_group = params_.launch.groups.axis == Groups::Axis::kRows &&
+                            rows_ < Layout::kWaveM - kInstructionM + kSlabRows;
+    const bool ends_on_chunk = (kByColumn ? rows_ : columns_) * sizeof(Stored) % 16 == 0;
+    if (output.has_maps && ends_on_chunk && !cuts_group) {
+      const int lane = sm90::fresh_lane_index();
+      TILEGEMM_UNROLL
+      for (uint32_t index = 0; index < Part::kCount; ++index) {
+        const Part slab{index};
+        const uint32_t buffer = next_buffer();
+        put_slab<Stored, kByColumn>(values, slab, buffer, lane);
+        sm90::fence_shared_writes();
+        arch::sync_wave();
+        const int row = row_ + slab.row(), column = column_ + slab.column();
+        sm90::store_box_once(&output.maps[slab.is_narrow()],
+                             {kByColumn ? row : column, kByColumn ? column : row,
+                              matrix.inner_stride ? int(inner_) : 0, int(outer_), int(split_)},
+                             Layout::address(buffer));
+      }
+    } else {
+      sm90::wait_for_store_reads<0>();
+      TILEGEMM_NO_UNROLL
+      for (uint32_t index = 0; index < Part::kCount; ++index) {
+        const int lane = sm90::fresh_lane_index();
+        arch::sync_wave();
+        TILEGEMM_UNROLL
+        for (uint32_t known = 0; known < Part::kCount; ++known) {
+          if (known == index) put_slab<Stored, kByColumn>(values, Part{known}, buffer_at(0), lane);
+        }
+        arch::sync_wave();
+        copy_out<Stored, kByColumn>(matrix, Part{index}, arch::shared_memory() + buffer_at(0), lane);
+      }
+    }
+  }
+
+  TILEGEMM_DEVICE uint32_t next_buffer() {
+    last_buffer_ = last_buffer_ + 1 == kBuffers ? 0 : last_buffer_ + 1;
+    sm90::wait_for_store_reads<kBuffers - 1>();
+    arch::sync_wave();
+    return buffer_at(last_buffer_);
+  }
+
+  template <class Stored, bool kByColumn, class Value, class Part>
+  static TILEGEMM_DEVICE void put_slab(const Values<Value>& values, Part slab, uint32_t buffer, int lane) {
+    const uint32_t first = buffer + first_offset<Stored, kByColumn>(slab, lane);
+    TILEGEMM_UNROLL
+    for (int column = 0; column < slab.columns(); column += 16) {
+      Array<Value, 8> square;
+      TILEGEMM_UNROLL
+      for (int i = 0; i < 8; ++i) square[i] = values[slab.first_value() + column / 2 + i];
+      if constexpr (sizeof(Stored) == 2) {
+        sm90::stmatrix<kByColumn>(
+            arch::shared_address(slab.template step<kByColumn>(first, 0, column)),
+            bit_cast<Array<uint32_t, 4>>(convert_each<Stored>(square)));
+      } else {
+        TILEGEMM_UNROLL
+        for (int i = 0; i < 8; i += kByColumn ? 1 : 2) {
+          char* const address = slab.template step<kByColumn>(first, row_in_square(0, i), column + column_in_square(0, i));
+          if constexpr (kByColumn) {
+            *reinterpret_cast<Stored*>(address) = square[i];
+          } else {
+            *reinterpret_cast<Vector<Stored, 2>*>(address) = {square[i], square[i + 1]};
           }
         }
       }
     }
+  }
 
-    // All the loads go out before the first conversion waits for one.
-    template <class Stored, class Value>
-    TILEGEMM_DEVICE Array<Value, kValues> read(const Matrix& matrix) const {
-      const Stored* first = lane_origin<const Stored>(matrix);
-      if (has_pairs(matrix, first)) {
-        using Pair = std::conditional_t<sizeof(Stored) == 2, uint32_t, uint64_t>;
-        Array<Pair, kValues / 2> pairs = {};
-        for_each<2, 2>(matrix, first, [&](int i, const Stored* address) {
-          pairs[i / 2] = *reinterpret_cast<const Pair*>(address);
-        });
-        return convert_each<Value>(bit_cast<Array<Stored, kValues>>(pairs));
-      }
-      Array<Stored, kValues> stored = {};
-      for_each<2, 1>(matrix, first, [&](int i, const Stored* address) { stored[i] = *address; });
-      return convert_each<Value>(stored);
+  // For lines that start anywhere: neighbouring lanes still store neighbouring elements.
+  template <class Stored, bool kByColumn, class Part>
+  TILEGEMM_DEVICE void copy_out(const Matrix& matrix, Part slab, const char* buffer, int lane) const {
+    constexpr int kBatch = 8;  // Loads in flight.
+    const int rows = smaller(rows_ - slab.row(), int{kSlabRows});
+    const int columns = smaller(columns_ - slab.column(), slab.columns());
+    Stored* const first = static_cast<Stored*>(matrix.data) + split_ * params_.launch.split_stride +
+                          offset_of(matrix, slab.row(), slab.column());
+    if constexpr (!kByColumn) {
+      if (matrix.column_stride == 1) return copy_rows(first, matrix.row_stride, rows, columns, slab, buffer, lane);
     }
-
-    TILEGEMM_DEVICE Array<float, kValues> read_scale(const Matrix& scale) const {
-      const float* first = lane_origin<const float>(scale);
-      Array<float, kValues> values = {};
-      if (scale.column_stride != 0) {
-        for_each<1, 1>(scale, first, [&](int i, const float* address) { values[i] = *address; });
-        TILEGEMM_UNROLL
-        for (int i = 0; i < kValues; ++i) values[i] = values[i & ~2];
-        return values;
-      }
-      const float upper = lane / 4 < rows ? first[0] : 0;
-      const float lower = lane / 4 + 8 < rows ? first[8 * scale.row_stride] : 0;
-      TILEGEMM_UNROLL
-      for (int i = 0; i < kValues; ++i) values[i] = i & 2 ? lower : upper;
-      return values;
-    }
-
-    template <class Value>
-    TILEGEMM_DEVICE void add_bias(const Matrix& matrix, Array<Value, kValues>& values) const {
-      if constexpr (std::is_integral_v<Value>) {
-        add_scaled(values, 1, read<Value, Value>(matrix));
-      } else if (matrix.column_stride != 0) {
-        const float* first = bias + column - task.column + lane % 4 * 2;
-        TILEGEMM_UNROLL
-        for (int i = 0; i < kValues; i += 4) {
-          const auto pair = reinterpret_cast<const Vector<float, 2>*>(first + 2 * i)->elements;
-          TILEGEMM_UNROLL
-          for (int j = 0; j < 4; ++j) values[i + j] = __fadd_rn(values[i + j], pair[j % 2]);
-        }
-      } else {
-        const float* first = bias + row - task.row + lane / 4;
-        const float upper = first[0], lower = first[8];
-        TILEGEMM_UNROLL
-        for (int i = 0; i < kValues; ++i) values[i] = __fadd_rn(values[i], i & 2 ? lower : upper);
-      }
-    }
-
-    template <class Stored, class Value>
-    TILEGEMM_DEVICE void write(const Matrix& matrix, const Array<Value, kValues>& values) const {
-      if constexpr (sizeof(Stored) == 2) {
-        const int output = &matrix != &owner.params_.launch.epilogue.d;
-        const bool by_column = is_column_major(matrix);
-        const int buffer = owner.stage(*this, pack<Stored>(values), by_column);
-        owner.params_.has_maps[output] && owner.is_cut_cleanly(task, matrix)
-            ? owner.store_by_tma(*this, output, buffer, by_column)
-            : owner.store_by_lanes(*this, matrix, buffer, by_column);
-      } else {
-        Stored* first =
-            lane_origin<Stored>(matrix) + task.split * owner.params_.launch.split_stride;
-        if (has_pairs(matrix, first)) {
-          for_each<2, 2>(matrix, first, [&](int i, Stored* address) {
-            *reinterpret_cast<Vector<Stored, 2>*>(address) = {values[i], values[i + 1]};
-          });
-        } else {
-          for_each<2, 1>(matrix, first, [&](int i, Stored* address) { *address = values[i]; });
-        }
-      }
-    }
-  };
-
-  TILEGEMM_DEVICE Slab slab_at(const Task& task, const float* bias, uint32_t index, int lane) {
-    const int row = first_row_ + index / kSlabsAcross * kInstructionM;
-    const int column = index % kSlabsAcross * kColumns;
-    return {*this,
-            task,
-            bias,
-            task.row + row,
-            task.column + column,
-            smaller(task.rows - row, int{kSlabRows}),
-            smaller(task.columns - column, int{kColumns}),
-            kLastColumns && column + kColumns > Layout::kBlockN,
-            lane};
-  }
-
-  static TILEGEMM_DEVICE Array<Sum, kValues> values_of(const Sums& sums, int index) {
-    Array<Sum, kValues> values = {};
-    TILEGEMM_UNROLL
-    for (int i = 0; i < kValues; ++i) {
-      const int from = index % kSlabsAcross * kValues + i;
-      if (from < Layout::kBlockN / 2) values[i] = sums[index / kSlabsAcross][from];
-    }
-    return values;
-  }
-
-  // What most calls ask for, unrolled, since the tensor cores may be idle meanwhile.
-  TILEGEMM_DEVICE void finish_plain(const Task task, const float* bias, const Sums& sums) {
-    const Epilogue& epilogue = params_.launch.epilogue;
-    const auto store = [&](auto stored, bool by_column) {
-      const int lane = sm90::fresh_lane_index();
-      TILEGEMM_UNROLL
-      for (int index = 0; index < kSlabs; ++index) {
-        const Slab slab = slab_at(task, bias, index, lane);
-        Array<float, kValues> values = values_of(sums, index);
-        Array<uint32_t, kValues / 2> words;
-        if (epilogue.bias.data) {
-          slab.add_bias(epilogue.bias, values);
-          words = pack<decltype(stored)>(values);
-          sm90::pin(words);
-        } else {
-          words = pack<decltype(stored)>(values);
-        }
-        store_by_tma(slab, 0, stage(slab, words, by_column), by_column);
-      }
-    };
-    const auto store_as = [&](auto stored) {
-      is_column_major(epilogue.d) ? store(stored, true) : store(stored, false);
-    };
-    epilogue.d.type == DType::kFloat16 ? store_as(Half{}) : store_as(BFloat16{});
-  }
-
-  // TMA clips at the matrix's edges, not at a group's, and only in whole 16-byte chunks.
-  TILEGEMM_DEVICE bool is_cut_cleanly(const Task& task, const Matrix& matrix) const {
-    const int rows = task.rows - first_row_;
-    const bool cuts_group = params_.launch.groups.axis == Groups::Axis::kRows &&
-                            rows < (Layout::kRepeats - 1) * kInstructionM + kSlabRows;
-    return !cuts_group && (is_column_major(matrix) ? rows : task.columns) % 8 == 0;
-  }
-
-  template <class Stored>
-  static TILEGEMM_DEVICE Array<uint32_t, kValues / 2> pack(const Array<float, kValues>& values) {
-    return bit_cast<Array<uint32_t, kValues / 2>>(convert_each<Stored>(values));
-  }
-
-  // Where a slab's buffer has an element: in TMA's swizzle for lines of that length, except that a
-  // narrow slab's rows have none.
-  static TILEGEMM_DEVICE uint32_t offset_in_buffer(uint32_t row, uint32_t column, bool by_column,
-                                                   bool is_narrow) {
-    if (is_narrow && !by_column) return 2 * (row * kLastColumns + column);
-    const uint32_t offset = 2 * (by_column ? column * kSlabRows + row : row * kColumns + column);
-    const uint32_t chunks = (by_column ? kSlabRows : kColumns) / 8;
-    return offset ^ (offset / 128 & (chunks - 1)) * 16;
-  }
-
-  // Puts a slab in the next buffer, and returns the buffer's offset.
-  TILEGEMM_DEVICE int stage(const Slab& slab, const Array<uint32_t, kValues / 2>& words,
-                            bool by_column) {
-    const int buffer = buffers_ + next_buffer_ * Layout::kSlabBytes;
-    next_buffer_ = next_buffer_ + 1 == Layout::kSlabBuffers ? 0 : next_buffer_ + 1;
-    if (sm90::elect_one()) sm90::wait_for_store_reads<Layout::kSlabBuffers - 1>();
-    arch::sync_wave();
-
-    const auto put = [&](auto transpose) {
-      const int row = transpose ? slab.lane & 8 : slab.lane % 16;
-      const int column = slab.lane / 16 * 8 + (transpose ? slab.lane % 8 : 0);
-      TILEGEMM_UNROLL
-      for (int square = 0; square < kColumns / 16; ++square) {
-        if (slab.is_narrow && 16 * square >= kLastColumns) break;
-        const int offset = offset_in_buffer(row, column + 16 * square, transpose, slab.is_narrow);
-        sm90::stmatrix<transpose()>(Layout::address(buffer + offset), &words[4 * square]);
-      }
-    };
-    by_column ? put(std::true_type{}) : put(std::false_type{});
-    return buffer;
-  }
-
-  TILEGEMM_DEVICE void store_by_tma(const Slab& slab, int output, int buffer,
-                                    bool by_column) const {
-    sm90::fence_shared_writes();
-    arch::sync_wave();
-    if (sm90::elect_one()) {
-      const bool grouped_rows = params_.launch.groups.axis == Groups::Axis::kRows;
-      sm90::store_box(&params_.output_maps[output][slab.is_narrow],
-                      {by_column ? slab.row : slab.column, by_column ? slab.column : slab.row,
-                       grouped_rows ? 0 : int(slab.task.inner), int(slab.task.outer), 0},
-                      Layout::address(buffer));
-      sm90::commit_stores();
-    }
-  }
-
-  // For rows that start anywhere: neighbouring lanes still store neighbouring elements.
-  TILEGEMM_DEVICE void store_by_lanes(const Slab& slab, const Matrix& matrix, int buffer,
-                                      bool by_column) const {
-    if (sm90::elect_one()) sm90::commit_stores();  // An empty group keeps the buffers' count.
-    arch::sync_wave();
-    uint16_t* const first = origin<uint16_t>(matrix, slab.task) + slab.row * matrix.row_stride +
-                            slab.column * matrix.column_stride;
-    const auto staged = [&](int row, int column, bool transposed) {
-      const int offset = buffer + offset_in_buffer(row, column, transposed, slab.is_narrow);
-      return *reinterpret_cast<const uint16_t*>(arch::shared_memory() + offset);
-    };
-    if (by_column) {
-      const int row = slab.lane % kSlabRows;
-      if (row >= slab.rows) return;
-      _Pragma("unroll 4") for (int column = slab.lane / kSlabRows; column < slab.columns;
-                               column += 2) {
-        first[row + column * matrix.column_stride] = staged(row, column, true);
-      }
-    } else {
+    // A lane has one place along the lines, and takes kBatch lines at a time.
+    const int length = kByColumn ? rows : columns, lines = kByColumn ? columns : rows;
+    const int64_t line_stride = kByColumn ? matrix.column_stride : matrix.row_stride;
+    constexpr int kLanes = kByColumn ? kSlabRows : arch::kWaveSize;
+    TILEGEMM_NO_UNROLL
+    for (int along = lane % kLanes; along < length; along += kLanes) {
       TILEGEMM_NO_UNROLL
-      for (int column = slab.lane; column < slab.columns; column += arch::kWaveSize) {
-        Array<uint16_t, kSlabRows> values;
+      for (int line = lane / kLanes * kBatch; line < lines; line += arch::kWaveSize / kLanes * kBatch) {
+        Array<Stored, kBatch> batch;
         TILEGEMM_UNROLL
-        for (int row = 0; row < kSlabRows; ++row) values[row] = staged(row, column, false);
-        uint16_t* address = first + column * matrix.column_stride;
+        for (int i = 0; i < kBatch; ++i) {
+          batch[i] = *reinterpret_cast<const Stored*>(
+              buffer + (kByColumn ? slab.template offset<true>(along, line + i)
+                                  : slab.template offset<false>(line + i, along)));
+        }
+        Stored* address = first + line * line_stride + along * (kByColumn ? 1 : matrix.column_stride);
         TILEGEMM_UNROLL
-        for (int row = 0; row < kSlabRows; ++row, address += matrix.row_stride) {
-          if (row < slab.rows) *address = values[row];
+        for (int i = 0; i < kBatch; ++i, address += line_stride) {
+          if (line + i < lines) *address = batch[i];
         }
       }
+    }
+  }
+
+  // Eight lanes take a row: each a chunk that is aligned in the matrix, and then an element of its ends.
+  template <class Stored, class Part>
+  static TILEGEMM_DEVICE void copy_rows(Stored* first, int64_t row_stride, int rows, int columns,
+                                        Part slab, const char* buffer, int lane) {
+    constexpr int kLength = 16 / sizeof(Stored);
+    const int place = lane % 8;
+    _Pragma("unroll 2") for (int row = lane / 8; row < rows; row += 4) {
+      const auto staged = [&](int column) { return buffer + slab.template offset<false>(row, column); };
+      const auto chunk = [&](int index) { return *reinterpret_cast<const Chunk*>(staged(index * kLength)); };
+      Stored* const line = first + row * row_stride;
+      const int head = -reinterpret_cast<uintptr_t>(line) % 16 / sizeof(Stored);
+      const int chunks = (columns + kLength - head) / kLength - 1;  // Or -1, in the shortest rows.
+      if (place < chunks) {
+        *reinterpret_cast<Chunk*>(line + head + place * kLength) =
+            cut_chunk(chunk(place), chunk(head ? place + 1 : place), head * sizeof(Stored));
+      }
+      const int tail = head + chunks * kLength + place;
+      if (place < smaller(head, columns)) line[place] = *reinterpret_cast<const Stored*>(staged(place));
+      if (chunks >= 0 && tail < columns) line[tail] = *reinterpret_cast<const Stored*>(staged(tail));
     }
   }
 
   const WgmmaParams& params_;
   const int buffers_;
-  const int first_row_;  // In the tile.
-  int next_buffer_ = 0;
+  const int first_row_;  // Of the warp, in the tile.
+  int last_buffer_ = 0;
+
+  // The warp's share of the task in hand.
+  int lane_, row_, column_, rows_, columns_;
+  uint32_t outer_, inner_, split_;
+  const float* bias_;
 };
 
 }  // namespace tilegemm::detail

@@ -7,39 +7,54 @@
 
 namespace tilegemm::detail {
 
-inline constexpr int kSlabRows = 16;  // A warp's share of one wgmma.
+// Results leave in slabs: a warp's rows of one wgmma, as many columns as make 128 bytes.
+inline constexpr int kSlabRows = 16;
+inline constexpr int kSlabLineBytes = 128;
+inline constexpr int kSlabBytes = kSlabRows * kSlabLineBytes;
 
-// How one operand gets into a stage. Each of its planes is one or more boxes of lines.
+// How one operand gets into a stage. A plane of it is one box of lines if it is K-major, else one
+// for each span. The blocks of a cluster that share the operand each load a part of every box.
 struct OperandLoad {
   CUtensorMap map;  // Axes: along a line, lines, inner batch, outer batch, planes.
-  int boxes;
-  int box_bytes;   // With both halves, where a cluster shares the loading.
-  int half_lines;  // Not 0 if each block of the cluster loads this many lines, for both.
-  int span;        // Elements of M or N in a box's line. 0 if K-major.
+  int part_lines;
+  int stage_bytes;
   bool varies_inner;
   bool varies_outer;
 };
 
+// Lines of an operand that all threads fetch into the L2 cache at the start, in pieces.
+struct Prefetch {
+  const char* data;
+  int64_t line_stride;
+  uint32_t pieces_per_line;
+  uint32_t pieces;
+  uint32_t piece_bytes;
+};
+
+struct OutputStore {
+  CUtensorMap maps[2];  // For a whole slab, and for the narrower one that may end a tile.
+  bool has_maps;
+};
+
 struct WgmmaParams {
-  OperandLoad operands[2];
-  // For a 16-bit d and pre-activation: a whole slab, and the narrower one that may end a tile.
-  CUtensorMap output_maps[2][2];
+  OperandLoad a, b;
+  OutputStore d, pre_activation;
+  Prefetch prefetches[2];
   Launch launch;
-  bool has_maps[2];
-  bool plain;  // A 16-bit d, with tensor maps, of the sums and at most a bias.
-  int experiment;
+  int prefetched_steps;
 };
 
 struct WgmmaShape {
   int block_m;
   int block_n;
   int block_k;
-  int slab_columns;
-  Math math;
+  bool rounds_to_tf32;
 };
 
 // Elements in a line of an MN-major box: 128 bytes, unless the tile is narrower.
-constexpr int span_of(int extent) { return extent <= 32 ? extent : 64; }
+constexpr int span_of(int extent, int element_bytes) {
+  return extent * element_bytes <= 64 ? extent : 128 / element_bytes;
+}
 
 void fill_wgmma_params(WgmmaParams&, const Launch&, const WgmmaShape&, int device);
 

@@ -30,11 +30,6 @@ Device query_device(int device) {
   };
 }
 
-void zero_memory(void* data, int64_t bytes, const Stream& stream) {
-  check(hipMemsetAsync(data, 0, bytes, static_cast<hipStream_t>(stream.handle)),
-        "clearing scratch");
-}
-
 void launch_entry(const void* entry, int64_t blocks, int threads, int shared_bytes,
                   const Stream& stream, const void* params) {
   if (blocks * threads > UINT32_MAX) {

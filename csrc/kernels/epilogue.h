@@ -1,123 +1,78 @@
-// From sums to results, for every kernel family:
-//   d = activation(alpha * a_scale * b_scale * sum + beta * c + bias)
-//
-// The formula is written once, over a Patch: the elements that one thread holds, which knows how to
-// read and write them. Run is the portable Patch; the wgmma kernel brings its own.
+// The formula for the portable kernels: on one Run, or on a tile staged in shared memory.
 #pragma once
 
 #include <cstdint>
 #include <type_traits>
 
+#include "kernels/formula.h"
 #include "kernels/run.h"
 #include "kernels/schedule.h"
 
 namespace tilegemm::detail {
 
-template <class Value>
-TILEGEMM_DEVICE Value value_of(const Scalar& scalar) {
-  using Real = typename RealPart<Value>::Type;
-  if constexpr (kIsComplex<Value>) {
-    return {Real(scalar.real), Real(scalar.imaginary)};
-  } else if constexpr (std::is_integral_v<Value>) {
-    return scalar.integer;
-  } else {
-    return Value(scalar.real);
-  }
-}
+// The formula's Patch for a Run.
+template <Types kTypes, int kLength>
+struct RunPatch {
+  const Run<kLength>& run;
 
-template <class Value, int kCount>
-TILEGEMM_DEVICE void add_scaled(Array<Value, kCount>& values, Value factor,
-                                const Array<Value, kCount>& terms) {
-  TILEGEMM_UNROLL
-  for (int i = 0; i < kCount; ++i) {
-    // A complex product with 1 + 0i would turn an infinite part into NaN.
-    if constexpr (kIsComplex<Value>) {
-      if (factor == Value{1, 0}) {
-        values[i] = values[i] + terms[i];
-        continue;
-      }
-    }
-    values[i] = multiply_add(factor, terms[i], values[i]);
-  }
-}
-
-template <Types kTypes, class Value, class Patch>
-TILEGEMM_DEVICE void finish_values(const Epilogue& epilogue, Patch& patch,
-                                   Array<Value, Patch::kCount> values) {
-  constexpr int kCount = Patch::kCount;
-  const auto add = [&](Value factor, const Matrix& matrix) TILEGEMM_INLINE_LAMBDA {
-    if constexpr (kTypes == Types::kAll) {
-      add_scaled(values, factor, read_any<Value>(matrix, patch));
-    } else {
-      with_type<Value, kTypes>(matrix.type, [&](auto stored) {
-        add_scaled(values, factor, patch.template read<decltype(stored), Value>(matrix));
-      });
-    }
-  };
-
-  if (!is_one(epilogue.alpha)) {
-    const Value alpha = value_of<Value>(epilogue.alpha);
+  template <class Value>
+  TILEGEMM_DEVICE void scale(Array<Value, kLength>& values, const Matrix& scale) const {
+    const auto factors = run.template read<float, Value>(scale);
     TILEGEMM_UNROLL
-    for (int i = 0; i < kCount; ++i) values[i] = multiply_add(alpha, values[i], Value{});
+    for (int i = 0; i < kLength; ++i) values[i] = multiply_add(factors[i], values[i], Value{});
   }
-  if constexpr (std::is_floating_point_v<Value>) {
-    TILEGEMM_NO_UNROLL
-    for (int side = 0; side < 2; ++side) {
-      const Matrix& scale = side == 0 ? epilogue.a_scale : epilogue.b_scale;
-      if (!scale.data) continue;
-      const Array<float, kCount> factors = patch.read_scale(scale);
-      TILEGEMM_UNROLL
-      for (int i = 0; i < kCount; ++i) values[i] *= factors[i];
-    }
-  }
-  if (epilogue.c.data) add(value_of<Value>(epilogue.beta), epilogue.c);
-  if (epilogue.bias.data) {
-    if constexpr (Patch::kHoldsBias) {
-      patch.add_bias(epilogue.bias, values);
+
+  template <class Value>
+  TILEGEMM_DEVICE void add_c(Array<Value, kLength>& values, Value beta, const Matrix& c) const {
+    Array<Value, kLength> terms;
+    if constexpr (kTypes == Types::kAll) {
+      terms = read_any<Value>(c, run);
     } else {
-      add(value_of<Value>({1, 0, 1}), epilogue.bias);
+      with_type<Value, kTypes>(c.type, [&](auto stored) TILEGEMM_INLINE_LAMBDA {
+        terms = run.template read<decltype(stored), Value>(c);
+      });
+    }
+    TILEGEMM_UNROLL
+    for (int i = 0; i < kLength; ++i) {
+      // A complex product with 1 + 0i would turn an infinite part into NaN.
+      if constexpr (kIsComplex<Value>) {
+        if (beta == Value{1, 0}) {
+          values[i] = values[i] + terms[i];
+          continue;
+        }
+      }
+      values[i] = multiply_add(beta, terms[i], values[i]);
     }
   }
 
-  // A loop, so that the two outputs share one copy of the store code.
-  TILEGEMM_NO_UNROLL
-  for (int output = epilogue.pre_activation.data ? 0 : 1; output < 2; ++output) {
-    const Matrix& matrix = output == 0 ? epilogue.pre_activation : epilogue.d;
-    if constexpr (!std::is_integral_v<Value>) {
-      if (output == 1) apply(epilogue.activation, values);
-    }
+  template <class Value>
+  TILEGEMM_DEVICE void add_bias(Array<Value, kLength>& values, const Matrix& bias) const {
+    add_c(values, convert<Value>(1), bias);
+  }
+
+  template <class Value>
+  TILEGEMM_DEVICE void store(const Array<Value, kLength>& values, const Matrix& matrix) const {
     if constexpr (kTypes == Types::kAll) {
-      write_any(matrix, patch, values);
+      write_any(matrix, run, values);
     } else {
-      with_type<Value, kTypes>(matrix.type, [&](auto stored) {
-        patch.template write<decltype(stored)>(matrix, values);
+      with_type<Value, kTypes>(matrix.type, [&](auto stored) TILEGEMM_INLINE_LAMBDA {
+        run.template write<decltype(stored)>(matrix, values);
       });
     }
   }
-}
+};
 
-template <Types kTypes = Types::kUsual, class Patch, class Sum>
-TILEGEMM_DEVICE void finish(const Epilogue& epilogue, Patch patch,
-                            const Array<Sum, Patch::kCount>& sums) {
+template <Types kTypes = Types::kUsual, class Sum, int kLength>
+TILEGEMM_DEVICE void finish(const Epilogue& epilogue, const Run<kLength>& run,
+                            Array<Sum, kLength> sums, bool blank = false) {
+  const RunPatch<kTypes, kLength> patch{run};
   if constexpr (std::is_integral_v<Sum>) {
     if (epilogue.d.type != DType::kInt32) {
-      return finish_values<kTypes>(epilogue, patch, convert_each<float>(sums));
+      Array<float, kLength> values = convert_each<float>(sums);
+      return apply_formula(epilogue, patch, blank, values);
     }
   }
-  finish_values<kTypes>(epilogue, patch, sums);
-}
-
-// Writes the zeros of a blank work item.
-template <class Sum, class Patch>
-TILEGEMM_DEVICE void clear(const Epilogue& epilogue, Patch patch) {
-  using Value = std::conditional_t<std::is_integral_v<Sum>, float, Sum>;
-  TILEGEMM_NO_UNROLL
-  for (int output = epilogue.pre_activation.data ? 0 : 1; output < 2; ++output) {
-    const Matrix& matrix = output == 0 ? epilogue.pre_activation : epilogue.d;
-    with_type<Value, Types::kUsual>(matrix.type, [&](auto stored) {
-      patch.template write<decltype(stored)>(matrix, Array<Value, Patch::kCount>{});
-    });
-  }
+  apply_formula(epilogue, patch, blank, sums);
 }
 
 // Finishes kRows rows of a work item, from its row `first_row` on, whose sums the kernel has staged
@@ -154,10 +109,6 @@ TILEGEMM_DEVICE void finish_staged(const Launch& launch, const WorkItem& item, i
                            .outer = item.outer,
                            .inner = item.inner,
                            .split_offset = item.split * launch.split_stride};
-    if (item.blank) {
-      clear<Sum>(launch.epilogue, run);
-      continue;
-    }
     const Sum* source = staged + row * staged_stride + column;
     Array<Sum, kLength> sums;
     if (down) {
@@ -166,7 +117,7 @@ TILEGEMM_DEVICE void finish_staged(const Launch& launch, const WorkItem& item, i
     } else {
       sums = reinterpret_cast<const Vector<Sum, kLength>*>(source)->elements;
     }
-    finish(launch.epilogue, run, sums);
+    finish(launch.epilogue, run, sums, item.blank);
   }
 }
 

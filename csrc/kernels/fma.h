@@ -1,13 +1,12 @@
 // The GEMM kernel of plain fused multiply-adds: every type, any strides, both vendors.
 //
-// Shared memory is a ring of stages, each a tile of a and one of b, in an order that the spec
-// fixes. An operand that is aligned and already in that order arrives 16 bytes at a time; any
-// other, element by element, widened to the type of the sums. So one main loop serves every call. A
-// single barrier per tile of K both publishes the stage that has arrived and frees the one just
-// used.
+// The spec fixes the order of each operand in shared memory. One that is aligned and already in
+// that order arrives 16 bytes at a time; any other, element by element, widened to the type of the
+// sums. So one main loop serves every call.
 #pragma once
 
 #include "kernels/operands.h"
+#include "kernels/pipeline.h"
 #include "kernels/runtime.h"
 #include "kernels/staging.h"
 #include "tile/gemm.h"
@@ -21,14 +20,16 @@ struct FmaKernel {
   static constexpr int kThreads = Config::kThreads;
   static constexpr int kMinBlocks = Config::kBlocksPerSm;
   static constexpr int kSharedBytes = Config::kSharedBytes;
-  static constexpr int kStages = Config::kStages;
   static constexpr int kBlockK = Config::kBlockK;
   static constexpr int kVector = kMaxVectorBytes / sizeof(Sum);
   // The depth of one step, so that reads are whole vectors whichever way they run.
   static constexpr int kStepK =
       Config::kSharedA == Major::kK || Config::kSharedB == Major::kK ? kVector : 1;
 
-  // What a and b have in common. `Threads` are the factors that tell a thread its lines.
+  template <class View>
+  static constexpr bool kWidens = !std::is_same_v<typename View::Element, Sum>;
+
+  // An operand of run_pipeline(). `Threads` are the factors that tell a thread its lines.
   template <int kLines, Major kOrder, class StoredCopy, class... Threads>
   struct Side {
     using Tile = SharedTile<Sum, StoredLayout<kOrder, kLines, kBlockK, kVector>>;
@@ -41,6 +42,7 @@ struct FmaKernel {
     template <int kStride>
     using Lines = Axis<Register<kMine / kRun, kRun * kStride>, Threads..., Register<kRun, kStride>>;
     using Step = Distribution<Lines<kLineStride>, Axis<Register<kStepK, kDepthStride>>>;
+    using Fragment = RegisterTile<Sum, Step>;
     using StepLayout =
         Layout<Mode<Int<kMine>, Int<kLineStride>>, Mode<Int<kStepK>, Int<kDepthStride>>>;
 
@@ -51,33 +53,66 @@ struct FmaKernel {
                      Axis<Register<kBlockK / 8>, Thread<8>>>;
     using AlongLines = typename BlockRaked<kBlockK, kLines, kThreads, 1>::Transposed;
 
-    template <class Distribution, class Source>
-    static TILEGEMM_DEVICE void copy_elements(const Source& source, Tile& stage) {
-      if constexpr (std::is_same_v<typename Source::Element, Sum>) {
-        copy_async<Distribution>(source, stage.view());
-      } else {
-        RegisterTile<Sum, Distribution> widened;
-        load(widened, source);
-        store(widened, stage.view());
-      }
+    enum class Way { kVectors, kAlongK, kAlongLines };
+
+    Panel panel;
+    DType type;
+    Way way;
+    PanelCursor<Sum> cursor;  // For an operand that needs no widening.
+    int64_t next_tile = 0;    // For one that does.
+
+    TILEGEMM_DEVICE Side(const Panel& panel, DType type) : panel(panel), type(type) {
+      way = size_of(type) == sizeof(Sum) && panel.is_aligned<Sum, kOrder>() ? Way::kVectors
+            : panel.runs_along_k()                                          ? Way::kAlongK
+                                                                            : Way::kAlongLines;
+      with_source([&]<class Copy, class View>(Copy, const View& source) TILEGEMM_INLINE_LAMBDA {
+        if constexpr (!kWidens<View>) cursor.template start<Copy>(source);
+      });
     }
 
-    static TILEGEMM_DEVICE void fetch(const Panel& panel, DType type, int64_t k_tile, Tile& stage) {
+    // Calls visit(the distribution of its copy, a view of the panel).
+    template <class Visit>
+    TILEGEMM_DEVICE void with_source(Visit visit) const {
       with_listed_type<Config::kTypes>(type, [&](auto tag) TILEGEMM_INLINE_LAMBDA {
         using T = typename decltype(tag)::Type;
         if constexpr (std::is_same_v<T, Sum>) {
-          if (panel.is_aligned<T, kOrder>()) {
-            return copy_async<Oriented<kOrder, StoredCopy>>(
-                tile<kLines, kBlockK>(panel.aligned<T, kOrder>(), 0, k_tile), stage.view());
+          if (way == Way::kVectors) {
+            return visit(Oriented<kOrder, StoredCopy>{}, panel.aligned<T, kOrder>());
           }
         }
-        const auto source = tile<kLines, kBlockK>(panel.strided<T>(), 0, k_tile);
-        if (panel.runs_along_k()) {
-          copy_elements<AlongK>(source, stage);
+        way == Way::kAlongK ? visit(AlongK{}, panel.strided<T>())
+                            : visit(AlongLines{}, panel.strided<T>());
+      });
+    }
+
+    template <class Copy, class View>
+    static TILEGEMM_DEVICE void copy(const View& source, int64_t k_tile, Tile& stage) {
+      if constexpr (kWidens<View>) {
+        RegisterTile<Sum, Copy> widened;
+        load(widened, tile<kLines, kBlockK>(source, 0, k_tile));
+        store(widened, stage.view());
+      } else {
+        copy_async<Copy>(tile<kLines, kBlockK>(source, 0, k_tile), stage.view());
+      }
+    }
+
+    TILEGEMM_DEVICE void fetch(int64_t k_tile, Tile& stage) const {
+      with_source([&]<class Copy>(Copy, const auto& source)
+                      TILEGEMM_INLINE_LAMBDA { copy<Copy>(source, k_tile, stage); });
+    }
+
+    TILEGEMM_DEVICE void fetch_next(Tile& stage) {
+      with_source([&]<class Copy, class View>(Copy, const View& source) TILEGEMM_INLINE_LAMBDA {
+        if constexpr (kWidens<View>) {
+          copy<Copy>(source, next_tile++, stage);
         } else {
-          copy_elements<AlongLines>(source, stage);
+          cursor.template copy_next<Copy>(source, stage.view());
         }
       });
+    }
+
+    static TILEGEMM_DEVICE void read(Fragment& fragment, Tile& stage, int step) {
+      load(fragment, tile<kLines, kStepK>(stage.view(), 0, step));
     }
   };
 
@@ -92,51 +127,25 @@ struct FmaKernel {
   using Sums = RegisterTile<
       Sum, Distribution<typename A::template Lines<B::kMine>, typename B::template Lines<1>>>;
 
-  struct Stage {
-    typename A::Tile a;
-    typename B::Tile b;
-  };
-  static_assert(kStages * sizeof(Stage) <= kSharedBytes);
-
-  static TILEGEMM_DEVICE void multiply(Sums& sums, Stage& stage) {
-    TILEGEMM_UNROLL
-    for (int step = 0; step < kBlockK / kStepK; ++step) {
-      RegisterTile<Sum, typename A::Step> a;
-      RegisterTile<Sum, typename B::Step> b;
-      load(a, tile<Config::kBlockM, kStepK>(stage.a.view(), 0, step));
-      load(b, tile<Config::kBlockN, kStepK>(stage.b.view(), 0, step));
-      gemm(make_tensor(a.values, typename A::StepLayout{}),
-           make_tensor(b.values, typename B::StepLayout{}),
-           make_tensor(sums.values, RowMajor<A::kMine, B::kMine>{}));
-    }
-  }
-
   static TILEGEMM_DEVICE void run(const Launch& launch) {
-    Stage* stages = reinterpret_cast<Stage*>(arch::shared_memory());
     WorkQueue queue(launch, Config::kBlockM, Config::kBlockN, arch::block_index(),
                     arch::block_count());
-    for (WorkItem item; queue.next(item);) {
-      const Panel a = panel_of_a(launch, item);
-      const Panel b = panel_of_b(launch, item);
-      const int64_t k_tiles = ceil_div(a.depth, kBlockK);
-      Sums sums = {};
+    WorkItem item;
+    if (!queue.next(item)) return;
 
-      // Fetching runs kStages - 1 tiles ahead of multiplying.
-      int filling = 0;
-      TILEGEMM_NO_UNROLL
-      for (int64_t k_tile = 0; k_tile < k_tiles + kStages - 1; ++k_tile) {
-        arch::wait_for_copies<kStages - 2>();
-        arch::sync_block();
-        if (k_tile < k_tiles) {
-          A::fetch(a, launch.a.type, k_tile, stages[filling].a);
-          B::fetch(b, launch.a.type, k_tile, stages[filling].b);
-        }
-        arch::commit_copies();
-        filling = filling == kStages - 1 ? 0 : filling + 1;
-        if (k_tile >= kStages - 1) multiply(sums, stages[filling]);
-      }
-      finish_tile<kThreads, kSharedBytes>(launch, item, sums);
-    }
+    Sums sums = {};
+    // Computes the transpose, which keeps an element of b in the reuse cache while a's go by.
+    const auto multiply = [&](const auto& a, const auto& b) TILEGEMM_INLINE_LAMBDA {
+      gemm(make_tensor(b.values, typename B::StepLayout{}),
+           make_tensor(a.values, typename A::StepLayout{}),
+           make_tensor(sums.values, ColumnMajor<B::kMine, A::kMine>{}));
+    };
+    run_pipeline<Config, kBlockK / kStepK>(A(panel_of_a(launch, item), launch.a.type),
+                                           B(panel_of_b(launch, item), launch.a.type), item,
+                                           multiply);
+    // Vector stores would tie each sum to the register bank of the b that it meets, and most
+    // multiply-adds would then take two cycles.
+    finish_tile<kThreads, kSharedBytes, /*kOneByOne=*/sizeof(Sum) == 4>(launch, item, sums);
   }
 };
 

@@ -1,9 +1,12 @@
 // Makes an awkward operand regular, so that the GEMM kernels need only handle regular ones.
 //
 // A Method says how many threads a pack needs and what each does. Realign and Transpose move bytes
-// at memory speed; Convert does all the rest.
+// at memory speed, Convert does all the rest, and kBlocksPerSm says how few registers each needs.
+#include "kernels/chunk.h"
 #include "kernels/run.h"
 #include "kernels/runtime.h"
+#include "kernels/schedule.h"
+#include "kernels/split.h"
 #include "plan/passes.h"
 
 namespace tilegemm::detail {
@@ -31,7 +34,7 @@ struct Place {
 // Contiguous rows that start anywhere. A thread writes one 16-byte chunk, cut out of the two
 // aligned chunks that hold it.
 struct Realign {
-  using Chunk = Vector<uint32_t, 4>;
+  static constexpr int kBlocksPerSm = 6;
 
   static TILEGEMM_HOST_DEVICE int64_t row_bytes(const PackJob& pack) {
     return pack.columns * size_of(pack.target.type);
@@ -55,15 +58,7 @@ struct Realign {
     Chunk chunk{};
     if (start >= shift && start - shift + 32 <= length) {
       const Chunk* aligned = reinterpret_cast<const Chunk*>(source - shift);
-      auto words = bit_cast<Array<uint32_t, 8>>(Array<Chunk, 2>{aligned[0], aligned[1]});
-      TILEGEMM_UNROLL
-      for (int i = 0; i < 6; ++i) words[i] = shift & 8 ? words[i + 2] : words[i];
-      TILEGEMM_UNROLL
-      for (int i = 0; i < 5; ++i) words[i] = shift & 4 ? words[i + 1] : words[i];
-      TILEGEMM_UNROLL
-      for (int i = 0; i < 4; ++i) {
-        chunk.elements[i] = (uint64_t{words[i + 1]} << 32 | words[i]) >> shift % 4 * 8;
-      }
+      chunk = cut_chunk(aligned[0], aligned[1], shift);
     } else {  // At the ends of a row, the aligned chunks hold bytes that are not ours to read.
       TILEGEMM_UNROLL
       for (int i = 0; i < 16; ++i) {
@@ -78,6 +73,7 @@ struct Realign {
 // read down a column together, so both sides move whole memory sectors.
 template <class Bits>
 struct Transpose {
+  static constexpr int kBlocksPerSm = 2;
   static constexpr int kSide = smaller<int>(8, 16 / sizeof(Bits));
   static constexpr int kSquaresDown = 8;
 
@@ -113,9 +109,11 @@ struct Transpose {
   }
 };
 
-// Any source. A thread writes a run of one row.
-template <class Value>
+// Any source. A thread writes a run of one row. Splitting plain float32 is common enough to have a
+// copy without the other types and the transforms, whose registers leave too few loads in flight.
+template <class Value, bool kOnlySplits = false>
 struct Convert {
+  static constexpr int kBlocksPerSm = kOnlySplits ? 6 : 2;
   static constexpr int kLength = sizeof(Value) == 4 ? 8 : 2;
 
   static int64_t threads(const PackJob& pack) {
@@ -133,33 +131,35 @@ struct Convert {
                            .count = int(smaller<int64_t>(kLength, pack.columns - column)),
                            .outer = place.outer,
                            .inner = place.inner};
-    const Array<Value, kLength> values = read_any<Value>(pack.source, run);
-    if constexpr (std::is_same_v<Value, float>) {
-      if (pack.plane_stride) return split(pack, run, values);
+    if constexpr (kOnlySplits) {
+      split(pack, run, run.template read<float, float>(pack.source));
+    } else {
+      const Array<Value, kLength> values = read_any<Value>(pack.source, run);
+      if constexpr (std::is_same_v<Value, float>) {
+        if (pack.plane_stride) return split(pack, run, values);
+      }
+      with_type<Value, Types::kAll>(pack.target.type, [&](auto stored) {
+        run.template write<decltype(stored)>(pack.target, values);
+      });
     }
-    with_type<Value, Types::kAll>(pack.target.type, [&](auto stored) {
-      run.template write<decltype(stored)>(pack.target, values);
-    });
   }
 
-  static TILEGEMM_DEVICE void split(const PackJob& pack, Run<kLength> run,
-                                    Array<float, kLength> rest) {
-    const Matrix& flags = pack.flags;
+  static TILEGEMM_DEVICE void split(const PackJob& pack, const Run<kLength>& run,
+                                    const Array<float, kLength>& values) {
+    uint32_t too_large = 0;
     TILEGEMM_UNROLL
-    for (int i = 0; i < kLength; ++i) {
-      if (i < run.count && !(::fabsf(rest[i]) < pack.limit)) {
-        const Run<1> element{run.row, run.column + i, 1, false, run.outer, run.inner};
-        element.write<int8_t>(flags, Array<int8_t, 1>{1});
-        *pack.any_flag = 1;
-      }
-      rest[i] *= float(kSplitScale);
+    for (int i = 0; i < kLength; ++i) too_large |= !pack.flags.admits(values[i]) << i;
+    TILEGEMM_NO_UNROLL
+    for (int i = 0; i < run.count && too_large >> i; ++i) {
+      if (too_large >> i & 1) pack.flags.raise(run, run.row, run.column + i);
     }
+
+    // The target's rows are padded to whole runs.
+    BFloat16* target = origin<BFloat16>(pack.target, run) + run.row * pack.target.row_stride + run.column;
+    const auto parts = split_into_parts(values);
     TILEGEMM_UNROLL
-    for (int plane = 0; plane < 3; ++plane, run.split_offset += pack.plane_stride) {
-      const auto part = convert_each<BFloat16>(rest);
-      run.template write<BFloat16>(pack.target, part);
-      TILEGEMM_UNROLL
-      for (int i = 0; i < kLength; ++i) rest[i] -= convert<float>(part[i]);
+    for (int plane = 0; plane < 3; ++plane, target += pack.plane_stride) {
+      *reinterpret_cast<Vector<BFloat16, kLength>*>(target) = {parts[plane]};
     }
   }
 };
@@ -173,7 +173,7 @@ struct PackPair {
 template <class Method>
 struct PackKernel {
   static constexpr int kThreads = kPackThreads;
-  static constexpr int kMinBlocks = 2;
+  static constexpr int kMinBlocks = Method::kBlocksPerSm;
   static constexpr int kSharedBytes = 0;
   static constexpr bool kOnTarget = true;
 
@@ -213,6 +213,9 @@ Launcher launcher_for(const PackJob& pack) {
       }
     }
   }
+  if (pack.plane_stride && source.type == DType::kFloat32 && is_resolved(source)) {
+    return launch_with<Convert<float, true>>;
+  }
   switch (pack.target.type) {
     case DType::kFloat64: return launch_with<Convert<double>>;
     case DType::kComplex64: return launch_with<Convert<Complex<float>>>;
@@ -221,7 +224,25 @@ Launcher launcher_for(const PackJob& pack) {
   }
 }
 
+// A kernel, since a memset would keep its neighbours in the stream from overlapping.
+struct ClearKernel {
+  static constexpr int kThreads = kPackThreads;
+  static constexpr int kMinBlocks = 1;
+  static constexpr int kSharedBytes = 0;
+  static constexpr bool kOnTarget = true;
+
+  static TILEGEMM_DEVICE void run(const std::span<Chunk>& chunks) {
+    const size_t index = arch::block_index() * kThreads + arch::thread_index();
+    if (index < chunks.size()) chunks[index] = {};
+  }
+};
+
 }  // namespace
+
+void launch_clear(void* data, int64_t bytes, const Stream& stream) {
+  const std::span chunks(static_cast<Chunk*>(data), bytes / 16);
+  launch_kernel<ClearKernel>(ceil_div(chunks.size(), kPackThreads), stream, chunks);
+}
 
 void launch_packs(std::span<const PackJob> packs, const Stream& stream) {
   if (packs.size() == 2 && launcher_for(packs[0]) == launcher_for(packs[1])) {

@@ -28,7 +28,7 @@ struct RepairKernel {
   using Fetched = RegisterTile<float, BlockRaked<kSide, kDepth, kThreads, kRun>>;
 
   static TILEGEMM_DEVICE void run(const Repair& repair) {
-    if (!*repair.any_flag) return;
+    if (!*repair.b_flags.any) return;
     const Launch& launch = repair.launch;
     Shared& shared = *reinterpret_cast<Shared*>(arch::shared_memory());
     const int thread = arch::thread_index();
@@ -97,10 +97,10 @@ struct RepairKernel {
     arch::sync_block();
     if (thread < kSide) {
       shared.flagged[thread] =
-          index < item.rows && origin<const int8_t>(repair.a_flags, item)[item.row + index];
+          index < item.rows && repair.launch.a_flags.at(item, item.row + index, 0);
     } else if (thread < 2 * kSide) {
       shared.flagged[thread] =
-          index < item.columns && origin<const int8_t>(repair.b_flags, item)[item.column + index];
+          index < item.columns && repair.b_flags.at(item, item.column + index, 0);
     }
     arch::sync_block();
     bool any = false;
@@ -116,6 +116,7 @@ void launch_repair(Repair repair, const Device& device, const Stream& stream) {
   launch.tiles_m = ceil_div(launch.m, RepairKernel::kSide);
   launch.tiles_n = ceil_div(launch.n, RepairKernel::kSide);
   launch.band = 1;
+  if (launch.cluster_k > 1) launch.splits = 1;  // The cluster left no partial sums to mend.
   const int64_t items = launch.batch.count() * launch.splits * launch.tiles_m * launch.tiles_n;
   // An odd number of blocks shares out a column of tiles as evenly as a row.
   launch_kernel<RepairKernel>(smaller<int64_t>(items, 4 * device.multiprocessors - 1), stream,

@@ -19,9 +19,6 @@ struct alignas(smaller<int>(16, sizeof(T) * (kLength & -kLength))) Vector {
 // wide as that matrix's strides and alignment allow.
 template <int kLength>
 struct Run {
-  static constexpr int kCount = kLength;
-  static constexpr bool kHoldsBias = false;
-
   int64_t row = 0;
   int64_t column = 0;
   int count = kLength;  // At least 1.
@@ -45,10 +42,6 @@ struct Run {
       values[i] = convert<Value>(*source);
     }
     return values;
-  }
-
-  TILEGEMM_DEVICE Array<float, kLength> read_scale(const Matrix& scale) const {
-    return read<float, float>(scale);
   }
 
   template <class Stored, class Value>

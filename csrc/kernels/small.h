@@ -22,7 +22,8 @@ struct SmallLaunch {
   Spread spread;    // By threads only.
   uint32_t chunks;  // Work items along the inner batch.
   uint32_t items;
-  bool only_rounds;  // The result is the sum, in the operands' type.
+  bool only_rounds;  // The result is the sum, in the operands' type, and takes the short way out.
+  bool has_vectors;  // Its rows are contiguous, and start on 16 bytes.
 };
 
 // Takes the last digit, of base `count`, off `index`. Most counts are 1, and need no division.
@@ -48,17 +49,20 @@ TILEGEMM_DEVICE WorkItem small_item(const SmallLaunch& small, uint32_t index, in
   return item;
 }
 
-template <class Config>
+// The epilogue takes more registers than all the rest, so only rounding has a kernel of its own.
+template <class Config, bool kOnlyRounds>
 struct SmallByThreads {
   using Sum = typename Config::Sum;
   static constexpr bool kOnTarget = Config::kOnTarget;
   static constexpr int kThreads = Config::kThreads;
-  static constexpr int kMinBlocks = Config::kBlocksPerSm;
+  static constexpr int kMinBlocks = kOnlyRounds ? Config::kBlocksPerSm : 1;
   static constexpr int kSharedBytes = 0;
   static constexpr int kMatrices = Config::kMatrices;  // These three are one thread's.
   static constexpr int kRows = Config::kBlockM;
   static constexpr int kColumns = Config::kBlockN;
+  static constexpr int kLines = kMatrices * kRows;
   using Share = BatchShare<kMatrices, kRows, kColumns>;
+  using Sums = Registers<Sum, kMatrices, kRows, kColumns>;
 
   template <class T>
   static TILEGEMM_DEVICE auto batch_of(const Panel& panel, int matrices, const Matrix& matrix) {
@@ -67,60 +71,69 @@ struct SmallByThreads {
                                                first.layout.first, first.layout.rest.first));
   }
 
+  // The sums of the thread's first row of its first matrix, `line` places on.
+  static TILEGEMM_DEVICE Array<Sum, kColumns> line_of(const Sums& sums, int line) {
+    Array<Sum, kColumns> values;
+    TILEGEMM_UNROLL
+    for (int j = 0; j < kColumns; ++j) values[j] = sums[line + j * kLines];
+    return values;
+  }
+
+  template <class T>
+  static TILEGEMM_DEVICE void round_and_store(const Matrix& d, const WorkItem& item, int matrices,
+                                              const Share& share, const Sums& sums) {
+    T* corner = origin<T>(d, item) + item.row * d.row_stride +
+                (item.column + share.column(0)) * d.column_stride;
+    TILEGEMM_UNROLL
+    for (int line = 0; line < kLines; ++line) {
+      const unsigned matrix = share.matrix(line % kMatrices), row = share.row(line / kMatrices);
+      if (matrix >= unsigned(matrices) || row >= unsigned(item.rows)) continue;
+      T* target = corner + matrix * d.inner_stride + row * d.row_stride;
+      const auto values = convert_each<T>(line_of(sums, line));
+      constexpr int kVector = alignment_after(kMaxVectorBytes / sizeof(T), kColumns);
+      TILEGEMM_UNROLL
+      for (int j = 0; j < kColumns; j += kVector)
+        store_vector(target + j, get_run<kVector>(values, j));
+    }
+  }
+
+  static TILEGEMM_DEVICE void finish_lines(const Epilogue& epilogue, const WorkItem& item,
+                                           int matrices, const Share& share, Sums sums) {
+    // The epilogue is too large to unroll, so the sums file past it.
+    TILEGEMM_NO_UNROLL
+    for (int line = 0; line < kLines; ++line) {
+      const int matrix = share.matrix(line % kMatrices), row = share.row(line / kMatrices);
+      if (matrix < matrices && row < item.rows) {
+        const Run<kColumns> run{.row = item.row + row,
+                                .column = item.column + share.column(0),
+                                .count = smaller(kColumns, item.columns - share.column(0)),
+                                .outer = item.outer,
+                                .inner = item.inner + matrix};
+        finish(epilogue, run, line_of(sums, 0));
+      }
+      TILEGEMM_UNROLL
+      for (int i = 1; i < Sums::kSize; ++i) sums[i - 1] = sums[i];
+    }
+  }
+
   static TILEGEMM_DEVICE void run(const SmallLaunch& small) {
     const Launch& launch = small.launch;
     const Spread spread = small.spread;
     const Share share(spread, arch::thread_index());
-    if (!share.has_work()) return;
+    const int chunk = kMatrices * spread.matrices;
+    const WorkItem item = small_item(small, arch::block_index(), chunk, kRows * spread.rows,
+                                     kColumns * spread.columns);
+    const int matrices = smaller<int64_t>(chunk, launch.batch.inner - item.inner);
+    if (!share.has_work() || share.column(0) >= item.columns) return;
 
-    for (uint32_t index = arch::block_index(); index < small.items; index += arch::block_count()) {
-      const int chunk = kMatrices * spread.matrices;
-      const WorkItem item =
-          small_item(small, index, chunk, kRows * spread.rows, kColumns * spread.columns);
-      const int matrices = smaller<int64_t>(chunk, launch.batch.inner - item.inner);
-
-      Registers<Sum, kMatrices, kRows, kColumns> sums = {};
-      with_listed_type<Config::kTypes>(launch.a.type, [&](auto tag) TILEGEMM_INLINE_LAMBDA {
-        using T = typename decltype(tag)::Type;
-        batched_gemm(share, batch_of<T>(panel_of_a(launch, item), matrices, launch.a),
-                     batch_of<T>(panel_of_b(launch, item), matrices, launch.b), sums);
-      });
-
-      // Calls finish_run(run, its sums) if the thread's line number `line` lies inside the result.
-      const auto with_line = [&](int line, int place, auto finish_run) TILEGEMM_INLINE_LAMBDA {
-        const int matrix = share.matrix(line % kMatrices), row = share.row(line / kMatrices);
-        if (matrix >= matrices || row >= item.rows || share.column(0) >= item.columns) return;
-        Array<Sum, kColumns> values;
-        TILEGEMM_UNROLL
-        for (int j = 0; j < kColumns; ++j) values[j] = sums[place + j * kMatrices * kRows];
-        finish_run(Run<kColumns>{.row = item.row + row,
-                                 .column = item.column + share.column(0),
-                                 .count = smaller(kColumns, item.columns - share.column(0)),
-                                 .outer = item.outer,
-                                 .inner = item.inner + matrix},
-                   values);
-      };
-      if (small.only_rounds) {
-        with_listed_type<Config::kTypes>(launch.a.type, [&](auto tag) TILEGEMM_INLINE_LAMBDA {
-          TILEGEMM_UNROLL
-          for (int line = 0; line < kMatrices * kRows; ++line) {
-            with_line(line, line, [&](const auto& run, const auto& values) TILEGEMM_INLINE_LAMBDA {
-              run.template write<typename decltype(tag)::Type>(launch.epilogue.d, values);
-            });
-          }
-        });
-        continue;
-      }
-      // The epilogue is too large to unroll, so the sums file past it.
-      TILEGEMM_NO_UNROLL
-      for (int line = 0; line < kMatrices * kRows; ++line) {
-        with_line(line, 0, [&](const auto& run, const auto& values) TILEGEMM_INLINE_LAMBDA {
-          finish(launch.epilogue, run, values);
-        });
-        TILEGEMM_UNROLL
-        for (int i = 1; i < sums.kSize; ++i) sums[i - 1] = sums[i];
-      }
-    }
+    Sums sums = {};
+    with_listed_type<Config::kTypes>(launch.a.type, [&](auto tag) TILEGEMM_INLINE_LAMBDA {
+      using T = typename decltype(tag)::Type;
+      batched_gemm(share, batch_of<T>(panel_of_a(launch, item), matrices, launch.a),
+                   batch_of<T>(panel_of_b(launch, item), matrices, launch.b), sums);
+      if constexpr (kOnlyRounds) round_and_store<T>(launch.epilogue.d, item, matrices, share, sums);
+    });
+    if constexpr (!kOnlyRounds) finish_lines(launch.epilogue, item, matrices, share, sums);
   }
 };
 
@@ -143,6 +156,10 @@ struct SmallByWaves {
   // No factor looks past the lane, so every wave has the same distribution, over its own tiles.
   template <int kRows, int kColumns, int kRun>
   using WaveCopy = BlockRaked<kRows, kColumns, kLanes, smaller(kRun, kRows* kColumns / kLanes)>;
+
+  // The rows that an elementwise copy takes at a time: eight accesses in flight.
+  template <int kRows, int kColumns>
+  static constexpr int kBand = smaller(kRows, 8 * kLanes / kColumns);
 
   template <class T, Major kMajor, int kLines>
   using Operand = SharedTile<T, StoredLayout<kMajor, kLines, kK, kVector<T>>>;
@@ -179,11 +196,10 @@ struct SmallByWaves {
       return copy_async<Oriented<kMajor, WaveCopy<kRows, kColumns, kVector<T>>>>(
           tile<kLines, kK>(panel.aligned<T, kMajor>(), 0, k_tile), destination);
     }
-    constexpr int kBand = smaller(kRows, 8 * kLanes / kColumns);  // Eight loads in flight.
-    using Elements = Oriented<kMajor, WaveCopy<kBand, kColumns, 1>>;
+    using Elements = Oriented<kMajor, WaveCopy<kBand<kRows, kColumns>, kColumns, 1>>;
     const auto source = tile<kLines, kK>(panel.strided<T>(), 0, k_tile);
     TILEGEMM_NO_UNROLL
-    for (int band = 0; band < kRows / kBand; ++band) {
+    for (int band = 0; band < kRows / kBand<kRows, kColumns>; ++band) {
       const int i = kMajor == Major::kK ? band : 0, j = band - i;
       RegisterTile<T, Elements> values;
       load(values, tile<Elements::kRows, Elements::kColumns>(source, i, j));
@@ -225,43 +241,53 @@ struct SmallByWaves {
     }
   }
 
-  // The way out for a result that is only rounded, into aligned rows.
+  // The way out for a result that is only rounded, into contiguous rows.
   template <class T>
-  static TILEGEMM_DEVICE void round_and_store(const Matrix& d, const WorkItem& item,
+  static TILEGEMM_DEVICE void round_and_store(const SmallLaunch& small, const WorkItem& item,
                                               const Sums& sums) {
     const auto staged = place<Result<T>>();
     store(sums, staged);
     arch::sync_wave();
+    const Matrix& d = small.launch.epilogue.d;
+    T* corner = origin<T>(d, item) + item.row * d.row_stride + item.column;
+    const auto inside = row_major(item.rows, item.columns, d.row_stride);
+    if (!small.has_vectors) {
+      using Elements = WaveCopy<kBand<kM, kN>, kN, 1>;
+      TILEGEMM_NO_UNROLL
+      for (int band = 0; band * Elements::kRows < item.rows; ++band) {
+        RegisterTile<T, Elements> values;
+        load(values, rows_of<Elements::kRows>(staged, band));
+        store(values, rows_of<Elements::kRows>(make_tensor(corner, inside), band));
+      }
+      return;
+    }
     RegisterTile<T, WaveCopy<kM, kN, kVector<T>>> rows;
     load(rows, staged);
-    T* corner = origin<T>(d, item) + item.row * d.row_stride + item.column;
     if (item.rows == kM && item.columns == kN) {
       store(rows, make_tensor<16>(corner, row_major(Int<kM>{}, Int<kN>{}, d.row_stride)));
     } else {
-      store(rows, make_tensor<16>(corner, row_major(item.rows, item.columns, d.row_stride)));
+      store(rows, make_tensor<16>(corner, inside));
     }
   }
 
   static TILEGEMM_DEVICE void run(const SmallLaunch& small) {
     const Launch& launch = small.launch;
-    for (uint32_t index = arch::block_index() * kWaves + this_thread().wave; index < small.items;
-         index += arch::block_count() * kWaves) {
-      const WorkItem item = small_item(small, index, 1, kM, kN);
-      Sums sums = {};
-      with_listed_type<Config::kTypes>(launch.a.type, [&](auto tag) TILEGEMM_INLINE_LAMBDA {
-        using T = typename decltype(tag)::Type;
-        multiply<T>(panel_of_a(launch, item), panel_of_b(launch, item), sums);
-        if (small.only_rounds) round_and_store<T>(launch.epilogue.d, item, sums);
-      });
-      if (!small.only_rounds) {
-        const auto staged = place<Result<Sum>>();
-        store(sums, staged);
-        arch::sync_wave();
-        finish_staged<kM, kN, kLanes>(launch, item, 0, staged.data, staged.template stride<0>(),
-                                      this_thread().lane);
-      }
-      arch::sync_wave();
-    }
+    const uint32_t index = arch::block_index() * kWaves + this_thread().wave;
+    if (index >= small.items) return;
+    const WorkItem item = small_item(small, index, 1, kM, kN);
+
+    Sums sums = {};
+    with_listed_type<Config::kTypes>(launch.a.type, [&](auto tag) TILEGEMM_INLINE_LAMBDA {
+      using T = typename decltype(tag)::Type;
+      multiply<T>(panel_of_a(launch, item), panel_of_b(launch, item), sums);
+      if (small.only_rounds) round_and_store<T>(small, item, sums);
+    });
+    if (small.only_rounds) return;
+    const auto staged = place<Result<Sum>>();
+    store(sums, staged);
+    arch::sync_wave();
+    finish_staged<kM, kN, kLanes>(launch, item, 0, staged.data, staged.template stride<0>(),
+                                  this_thread().lane);
   }
 };
 
@@ -277,13 +303,16 @@ void launch_small(const Launch& given, const Stream& stream) {
       std::swap(matrix->outer_stride, matrix->inner_stride);
     }
   }
-  small.only_rounds =
-      is_plain(epilogue) && is_one(epilogue.alpha) && epilogue.d.type == launch.a.type;
+  const Matrix& d = epilogue.d;
+  small.has_vectors = d.column_stride == 1 && has_aligned_lines(d);
+  small.only_rounds = is_plain(epilogue) && is_one(epilogue.alpha) && d.type == launch.a.type;
 
   Spread& spread = small.spread;
   if constexpr (Config::kByWaves) {
-    small.only_rounds &= epilogue.d.column_stride == 1 && has_aligned_lines(epilogue.d);
+    small.only_rounds &= d.column_stride == 1;
   } else {
+    small.only_rounds &=
+        Config::kBlockN == 1 || (small.has_vectors && launch.n % Config::kBlockN == 0);
     // Along each axis, the fewest threads that need no more work items than the most would.
     const auto fit = [](int64_t wanted, int most) {
       return ceil_div(wanted, ceil_div(wanted, most));
@@ -300,8 +329,10 @@ void launch_small(const Launch& given, const Stream& stream) {
   if constexpr (Config::kByWaves) {
     using Kernel = SmallByWaves<Config>;
     launch_kernel<Kernel>(ceil_div(small.items, Kernel::kWaves), stream, small);
+  } else if (small.only_rounds) {
+    launch_kernel<SmallByThreads<Config, true>>(small.items, stream, small);
   } else {
-    launch_kernel<SmallByThreads<Config>>(small.items, stream, small);
+    launch_kernel<SmallByThreads<Config, false>>(small.items, stream, small);
   }
 }
 

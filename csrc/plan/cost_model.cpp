@@ -1,3 +1,8 @@
+// A plan takes the time of its passes, one after another. A pass takes a launch, and then the
+// longest of a few limits: arithmetic, latency, and the bandwidth of the L2 cache and of memory.
+//
+// The constants are fitted to an H100 (docs/architecture.md has the method). Other GPUs use them
+// with their own clock, bandwidth and multiprocessors, and `tune` corrects what that gets wrong.
 #include "plan/cost_model.h"
 
 #include <algorithm>
@@ -6,40 +11,311 @@
 namespace tilegemm::detail {
 namespace {
 
-double rate(const Tile& tile, DType type) {
-  const int size = size_of(type);
-  double native = 0;
-  switch (tile.family) {
-    case Family::kFma:
-    case Family::kSmall: return 90.0 / (is_complex(type) ? size / 2 : size == 8 ? 2 : 1);
-    case Family::kWgmma: native = 2048; break;
-    default: native = 1000; break;
-  }
-  if (tile.math == Math::kSplit) return native / 6;
-  return size == 8 ? 100 : native * 2 / size;
+// Any pass. Times are in clocks.
+constexpr double kPassLaunch = 3890;
+constexpr double kPackShare = 0.896;  // Of the peak bandwidth of memory, as are the next three.
+constexpr double kReadShare = 0.857;
+constexpr double kWriteShare = 0.773;
+constexpr double kPartialsShare = 1.02;
+constexpr double kSlowPackFactor = 1.16;  // For a transposition, a conversion or a transform.
+constexpr double kCacheBytesPerClock = 37.5;  // For each multiprocessor, when all are loading.
+constexpr double kReduceLaunch = 4470;
+constexpr double kPartialLatency = 15.9;
+constexpr double kIdleGain = 0.216;  // Multiprocessors that idle leave their power to the others.
+
+// The wgmma kernel.
+constexpr double kHopperLaunch = 2990;
+constexpr double kSoleBlockLaunch = 242;  // It can't set up beside the last kernel's block.
+constexpr double kThreadLaunch = 0.779;
+constexpr double kClusterLaunch = 53.4;
+constexpr double kClusterBlockLaunch = 42.3;
+constexpr double kMathFactor = 1.31;  // Busy tensor cores run below the peak clock.
+constexpr double kOperandReadFactor = 0.0679;
+constexpr double kPromotionFactor = 1.19;
+constexpr double kStep = 138;
+constexpr double kInstruction = 6.91;
+constexpr double kLineRequest = 1.34;
+constexpr double kStraddleFactor = 1.5;
+constexpr double kLineArrival = 1.34;
+constexpr double kStrayStep = 150;
+constexpr double kStrayLine = 4;
+constexpr double kStrayLaunch = 300;
+constexpr double kLoadLatency = 1740;
+constexpr double kClusterLatency = 93.9;
+constexpr double kFirstLine = 0.93;
+constexpr double kTileStart = 1450;
+constexpr double kValueStore = 8.25;  // These are for each value that a thread holds.
+constexpr double kValueWide = 13.4;
+constexpr double kValueTransposed = 0.386;
+constexpr double kValueUnaligned = 37.9;
+constexpr double kValueUnalignedTransposed = 33.2;
+constexpr double kValueOfC = 24.6;
+constexpr double kValueActivation = 32.6;
+constexpr double kValueBias = 6.05;
+constexpr double kEpilogueCrowding = 0.256;
+constexpr double kClusterSum = 2300;
+constexpr double kValueShared = 13.8;
+constexpr double kValueGathered = 9.58;
+
+// The families whose threads load their own tiles.
+constexpr double kBlockLaunch = 3930;
+constexpr double kBlockStart = 2160;
+constexpr double kBlockLatency = 1810;
+constexpr double kFmaRate = 61.8;  // Multiply-adds for each clock and multiprocessor.
+constexpr double kMatrixRate = 482;
+constexpr double kFloat64MatrixRate = 110;
+constexpr double kBlockByteLoad = 0.0278;
+constexpr double kBlockElementLoad = 1.25;
+constexpr double kBlockValueStore = 45.9;
+
+// The small family.
+constexpr double kSmallLaunch = 4220;
+constexpr double kThreadElementLoad = 0.173;
+constexpr double kThreadElementStore = 0.232;
+constexpr double kThreadStart = 0.141;
+constexpr double kThreadStep = 66.2;
+constexpr double kThreadStepLoad = 86.8;
+constexpr double kWaveStart = 106;
+constexpr double kWaveStep = 1280;
+constexpr double kWaveElementLoad = 0.103;
+constexpr double kWaveStrayLoad = 0.264;
+constexpr double kWaveStrayLatency = 2.21;
+constexpr double kWaveValueStore = 13.1;
+
+// Limits overlap, but not perfectly: two equal ones take a fifth longer than either.
+template <class... Clocks>
+double longest(Clocks... clocks) {
+  return std::sqrt(std::sqrt((... + (clocks * clocks * clocks * clocks))));
 }
+
+int element_bytes(const Feed& feed) { return size_of(feed.type) * feed.planes; }
+
+class Model {
+ public:
+  Model(const Plan& plan, const Device& device)
+      : plan_(plan), s_(plan.signature), choice_(plan.choice), tile_(*choice_.tile), device_(device) {
+    const Slice& slice = plan.slice;
+    m_ = slice.m, n_ = slice.n, k_ = slice.k;
+    matrices_ = double(slice.outer) * slice.inner;
+    double tiles_m = ceil_div(slice.m, tile_.block_m * choice_.cluster_m);
+    // On average, a group wastes half a tile or half a step.
+    if (s_.group_axis == Groups::Axis::kRows) tiles_m += s_.groups / 2.0;
+    if (s_.group_axis == Groups::Axis::kDepth) {
+      matrices_ = std::max<int64_t>(1, s_.groups);
+      k_ = k_ / matrices_ + tile_.block_k / 2;
+    }
+    splits_ = std::max(1.0, std::ceil(k_ / plan.split_depth));
+    steps_ = std::ceil(std::min<double>(k_, plan.split_depth) / tile_.block_k);
+    clusters_ = matrices_ * tiles_m * ceil_div(slice.n, tile_.block_n * choice_.cluster_n) *
+                splits_ / choice_.cluster_k;
+    result_bytes_ = size_of(plan.reduces ? sum_type(s_.type) : s_.d_type);
+  }
+
+  double clocks() const {
+    const double multiply = tile_.family == Family::kWgmma   ? wgmma()
+                            : tile_.family == Family::kSmall ? small()
+                                                             : blocks();
+    return plan_.slices * (pack() + multiply + reduce());
+  }
+
+ private:
+  double memory(double bytes, double share) const {
+    return bytes * device_.gigahertz / (device_.gigabytes_per_second * share);
+  }
+
+  double elements(const OperandSignature& operand, double extent) const {
+    if (s_.grouped()) {
+      const bool per_group = s_.group_axis == Groups::Axis::kRows && operand.varies_inner;
+      return extent * plan_.slice.k * (per_group ? s_.groups : 1);
+    }
+    return extent * k_ * (operand.varies_outer ? plan_.slice.outer : 1) *
+           (operand.varies_inner ? plan_.slice.inner : 1);
+  }
+
+  double pack() const {
+    const auto copy = [&](const OperandSignature& operand, const Feed& feed, double extent) {
+      if (!feed.packed) return 0.0;
+      const bool only_moves = operand.major == feed.major && operand.resolved &&
+                              (operand.type == feed.type || feed.planes > 1);
+      return memory(elements(operand, extent) * (size_of(operand.type) + element_bytes(feed)), kPackShare) *
+             (only_moves ? 1 : kSlowPackFactor);
+    };
+    if (!plan_.a.packed && !plan_.b.packed) return 0;
+    // Split float32 also clears its flags, and looks at them afterwards.
+    const int launches = tile_.math == Math::kSplit ? 3 : 1;
+    return launches * kPassLaunch + copy(s_.a, plan_.a, m_) + copy(s_.b, plan_.b, n_);
+  }
+
+  double reduce() const {
+    if (!plan_.reduces) return 0;
+    const double bytes = splits_ * result_bytes_ + size_of(s_.d_type) * s_.outputs + s_.c_bytes;
+    return kReduceLaunch + kPartialLatency * std::min(splits_, 32.0) +
+           memory(matrices_ * m_ * n_ * bytes, kPartialsShare);
+  }
+
+  // Of the GEMM kernel, if it read and wrote everything once.
+  double traffic() const {
+    const double results = matrices_ * m_ * n_;
+    const double operands = elements(s_.a, m_) * element_bytes(plan_.a) + elements(s_.b, n_) * element_bytes(plan_.b);
+    if (plan_.reduces) {
+      return memory(operands, kReadShare) + memory(results * splits_ * result_bytes_, kPartialsShare);
+    }
+    return memory(operands + results * s_.c_bytes, kReadShare) +
+           memory(results * result_bytes_ * s_.outputs, kWriteShare);
+  }
+
+  // Of the loads of all blocks together, when a block's step takes `bytes` from the L2 cache.
+  double cache_traffic(double bytes) const {
+    return clusters_ * choice_.cluster_size() * steps_ * bytes /
+           (kCacheBytesPerClock * device_.multiprocessors);
+  }
+
+  struct Occupancy {
+    double rounds;   // Of work items, for the block that has most.
+    double sharing;  // Blocks on a multiprocessor.
+  };
+
+  Occupancy occupancy() const {
+    const double resident = resident_clusters(tile_, choice_.cluster_size(), device_);
+    const double rounds = std::ceil(clusters_ / resident);
+    const double sharing = std::ceil(std::min(clusters_, resident) * tile_.blocks_per_sm / resident);
+    return {rounds, sharing};
+  }
+
+  // The 128-byte lines of an operand that TMA moves in a step.
+  struct Lines {
+    double arriving;
+    double requested;
+  };
+
+  Lines lines(const Feed& feed, double extent, int block, int sharers) const {
+    const bool along_k = feed.major == Major::kK;
+    const double count = feed.planes * (along_k ? std::min<double>(block, extent)
+                                                : tile_.block_k * std::ceil(std::min<double>(block, extent) / 64));
+    // The strides are not known here. Nearly always, they are those of a dense matrix.
+    const int64_t pitch = int64_t(along_k ? k_ : extent) * size_of(feed.type);
+    const bool straddles = (!feed.packed && pitch % 128 != 0 && pitch > 128) ||
+                           (!along_k && block % 64 != 0 && block > 32 && extent > block);
+    return {count, count / sharers * (straddles ? kStraddleFactor : 1)};
+  }
+
+  double wgmma_epilogue(int consumers) const {
+    const bool aligned = s_.d_aligned || plan_.reduces;
+    double value = kValueStore + (result_bytes_ == 4) * kValueWide;
+    if (aligned) {
+      value += s_.d_column_major * kValueTransposed;
+    } else {
+      value += (s_.d_column_major ? kValueUnalignedTransposed : kValueUnaligned) *
+               std::min(1.0, n_ / tile_.block_n);
+    }
+    if (!plan_.reduces) {
+      value = value * s_.outputs + (s_.has_bias + s_.has_scales) * kValueBias +
+              s_.c_bytes / 2 * kValueOfC * (s_.d_column_major ? 8 : 1) +
+              (s_.activation != Transform::kNone) * kValueActivation;
+    }
+    const double values = tile_.block_m * tile_.block_n / (128.0 * consumers);
+    const double cluster_sum =
+        kClusterSum + values * (kValueShared * consumers + kValueGathered * (choice_.cluster_k - 1));
+    return kTileStart + values * value * (1 + kEpilogueCrowding * (consumers - 1)) +
+           (choice_.cluster_k > 1) * cluster_sum;
+  }
+
+  double wgmma() const {
+    const auto [rounds, sharing] = occupancy();
+    const int consumers = tile_.pingpong ? 1 : tile_.threads / 128 - 1;  // Of one tile.
+    const int line_bytes = tile_.block_k * size_of(plan_.b.type);
+    const bool in_cluster = choice_.cluster_size() > 1;
+    const bool promotes = tile_.math == Math::kSplit || (element_bytes(plan_.b) == 1 && s_.type != DType::kInt8);
+
+    // An instruction takes n / 2 clocks, unless reading its operands takes longer.
+    const double instructions = tile_.block_m / 64 * line_bytes / 32 * (plan_.b.planes > 1 ? 6 : 1);
+    const double reading = 16 + tile_.block_n / 4.0;
+    const double math = instructions * (promotes ? kPromotionFactor : 1) *
+                        (kMathFactor * std::max(tile_.block_n / 2.0, reading) + kOperandReadFactor * reading);
+    const double busy = clusters_ * choice_.cluster_size() / (rounds * sharing * device_.multiprocessors);
+
+    const Lines a = lines(plan_.a, m_, tile_.block_m, choice_.cluster_n);
+    const Lines b = lines(plan_.b, n_, tile_.block_n, choice_.cluster_m);
+    const double requested = a.requested + b.requested, arriving = a.arriving + b.arriving;
+    const double strays = plan_.a.strays * a.arriving + plan_.b.strays * b.arriving;
+    const double step =
+        longest(sharing * math * (1 - kIdleGain * (1 - busy)),
+                sharing * (kLineRequest * requested + kLineArrival * (arriving - requested)),
+                kStep + kInstruction * instructions / consumers + (strays > 0) * kStrayStep + kStrayLine * strays,
+                (kLoadLatency + in_cluster * kClusterLatency) / tile_.stages);
+
+    // An epilogue hides behind the other consumer's main loop, or the other block's.
+    const double loop = steps_ * step, epilogue = wgmma_epilogue(consumers);
+    const double pace = tile_.pingpong ? longest(loop, (loop + epilogue) / 2)
+                        : sharing > 1  ? longest(loop, loop / 2 + epilogue)
+                                       : loop + epilogue;
+    const double launch = kHopperLaunch + kThreadLaunch * tile_.threads + kFirstLine * requested + (strays > 0) * kStrayLaunch +
+                          (tile_.blocks_per_sm == sharing) * kSoleBlockLaunch +
+                          in_cluster * (kClusterLaunch + kClusterBlockLaunch * choice_.cluster_size());
+    return launch + epilogue +
+           longest((rounds - 1) * pace + loop, traffic(), cache_traffic(requested * line_bytes));
+  }
+
+  double multiply_adds_per_clock() const {
+    const int size = size_of(sum_type(s_.type));
+    if (tile_.family == Family::kFma) return kFmaRate * 4 / size / (is_complex(s_.type) ? 2 : 1);
+    if (size == 8) return kFloat64MatrixRate;
+    if (tile_.math == Math::kSplit) return kMatrixRate / 6;
+    if (tile_.math == Math::kNative && element_bytes(plan_.b) == 4) return kFloat64MatrixRate;
+    return kMatrixRate * 2 / element_bytes(plan_.b);
+  }
+
+  double blocks() const {
+    const auto [rounds, sharing] = occupancy();
+    const auto load = [&](const OperandSignature& operand, const Feed& feed, double lines) {
+      const bool in_vectors = feed.packed || (operand.regular && (tile_.family != Family::kFma ||
+                                                                  operand.type == sum_type(s_.type)));
+      return lines * tile_.block_k * (in_vectors ? element_bytes(feed) * kBlockByteLoad : kBlockElementLoad);
+    };
+    const double rows = std::min<double>(m_, tile_.block_m), columns = std::min<double>(n_, tile_.block_n);
+    const double outputs = tile_.block_m * tile_.block_n;
+    const double step = longest(sharing * outputs * tile_.block_k / multiply_adds_per_clock(),
+                                sharing * (load(s_.a, plan_.a, rows) + load(s_.b, plan_.b, columns)),
+                                kBlockLatency / std::max(1, tile_.stages - 1));
+    const double item = steps_ * step + kBlockStart + kBlockValueStore * outputs / tile_.threads;
+    return kBlockLaunch + longest(rounds * item, traffic(),
+                                  cache_traffic((rows + columns) * tile_.block_k * element_bytes(plan_.b)));
+  }
+
+  // Here the block is a thread's or a wave's, and `clusters_` counts those.
+  double small() const {
+    const double per_multiprocessor = clusters_ / device_.multiprocessors;
+    const double loads = (tile_.block_m + tile_.block_n) * tile_.block_k;
+    const double outputs = tile_.block_m * tile_.block_n;
+    const double resident_threads = tile_.threads * tile_.blocks_per_sm;
+    if (tile_.block_k == 1) {
+      const double work = kThreadStart + steps_ * loads * kThreadElementLoad + outputs * kThreadElementStore;
+      const double chain = steps_ * (kThreadStep + kThreadStepLoad * loads);
+      return kSmallLaunch + longest(per_multiprocessor * work, traffic(),
+                                    chain * std::ceil(per_multiprocessor / resident_threads));
+    }
+    const bool strays = !(s_.a.regular && s_.b.regular);
+    const double work = kWaveStart + steps_ * loads * (strays ? kWaveStrayLoad : kWaveElementLoad);
+    const double chain = steps_ * (kWaveStep + strays * kWaveStrayLatency * loads) +
+                         kWaveValueStore * outputs / 32 * (s_.d_aligned ? 1 : 4);
+    return kSmallLaunch + longest(per_multiprocessor * work, traffic(),
+                                  chain * std::ceil(per_multiprocessor * 32 / resident_threads));
+  }
+
+  const Plan& plan_;
+  const Signature& s_;
+  const Choice& choice_;
+  const Tile& tile_;
+  const Device& device_;
+  double m_, n_, k_, matrices_;  // Of a slice.
+  double splits_, steps_, clusters_;
+  int result_bytes_;
+};
 
 }  // namespace
 
 double predict_microseconds(const Plan& plan, const Device& device) {
-  const Signature& s = plan.signature;
-  const Tile& tile = *plan.choice.tile;
-  const Choice& c = plan.choice;
-  const double cluster = c.cluster_m * c.cluster_n;
-  const double tiles = double(s.outer) * s.inner * c.splits * cluster *
-                       ceil_div(s.m, tile.block_m * c.cluster_m) *
-                       ceil_div(s.n, tile.block_n * c.cluster_n);
-  const double depth = round_up(std::min(s.k, plan.split_depth), tile.block_k);
-  const double size = size_of(plan.a.type) * plan.a.planes;
-  const double math = depth * tile.block_m * tile.block_n / rate(tile, plan.a.type);
-  const double load = depth * size * (tile.block_m / c.cluster_n + tile.block_n / c.cluster_m) / 40;
-  const double finish = 300 + tile.block_m * tile.block_n / (c.swap ? 8.0 : 32.0);
-  const double waves = std::ceil(tiles / device.multiprocessors);
-  double time = 2 + waves * (std::max(math, load) + finish) / (device.gigahertz * 850);
-  const double bytes_per_microsecond = device.gigabytes_per_second * 850;
-  time +=
-      plan.slices * (plan.scratch.bytes ? 2 + 2 * plan.scratch.bytes / bytes_per_microsecond : 0);
-  return time;
+  return Model(plan, device).clocks() / (1000 * device.gigahertz);
 }
 
 bool predicts_win(const Plan& plan, const Device& device) {

@@ -57,7 +57,7 @@ class Execution {
     }
 
     if (splits_float32()) {
-      const Repair repair{launch, flags_of_a(), transposed(flags_of_b()), any_flag()};
+      const Repair repair{launch, flags_of_b()};
       launch.epilogue.alpha.real /= kSplitScale * kSplitScale;
       multiply(launch, tile);
       launch_repair(repair, device_, stream_);
@@ -83,13 +83,17 @@ class Execution {
         .b = moved(problem_.b, at, at.k, at.n),
         .a_major = plan_.a.major,
         .b_major = plan_.b.major,
+        .a_strays = plan_.a.strays,
+        .b_strays = plan_.b.strays,
         .groups = problem_.groups,
         .epilogue = problem_.epilogue,
         .split_depth = plan_.split_depth,
-        .a_plane_stride = plan_.scratch.a.plane_stride,
-        .b_plane_stride = plan_.scratch.b.plane_stride,
+        .a_plane_stride = plan_.a.planes > 1 ? plan_.scratch.a.plane_stride : 0,
+        .b_plane_stride = plan_.b.planes > 1 ? plan_.scratch.b.plane_stride : 0,
+        .a_flags = flags(plan_.scratch.a_flags, problem_.a),
         .cluster_m = plan_.choice.cluster_m,
         .cluster_n = plan_.choice.cluster_n,
+        .cluster_k = plan_.choice.cluster_k,
     };
     launch.splits = std::max<int64_t>(1, ceil_div(launch.k, launch.split_depth));
     if (launch.groups.axis == Groups::Axis::kRows) launch.groups.first_row = at.m;
@@ -100,10 +104,10 @@ class Execution {
   void multiply(Launch launch, const Tile& tile) {
     pack_count_ = 0;
     if (splits_float32()) {
-      zero_memory(any_flag(), plan_.scratch.bytes - plan_.scratch.any_flag.offset, stream_);
+      launch_clear(any_flag(), plan_.scratch.bytes - plan_.scratch.any_flag.offset, stream_);
       packed_a_ = packed_b_ = {};
     }
-    launch.a = feed(launch, launch.a, launch.m, plan_.a, plan_.scratch.a, flags_of_a(), packed_a_);
+    launch.a = feed(launch, launch.a, launch.m, plan_.a, plan_.scratch.a, launch.a_flags, packed_a_);
     launch.b = transposed(feed(launch, transposed(launch.b), launch.n, plan_.b, plan_.scratch.b,
                                flags_of_b(), packed_b_));
     launch_packs({packs_, pack_count_}, stream_);
@@ -113,7 +117,7 @@ class Execution {
 
   // The extent x k operand as the kernel takes it. Queues its pack, unless the buffer holds it yet.
   Matrix feed(const Launch& launch, const Matrix& source, int64_t extent, const Feed& feed,
-              const Buffer& buffer, const Matrix& flags, PackJob& held) {
+              const Buffer& buffer, const SplitFlags& flags, PackJob& held) {
     const bool k_major = feed.major == Major::kK;
     const auto as_lines = [&](const Matrix& matrix) {
       return k_major ? matrix : transposed(matrix);
@@ -135,10 +139,7 @@ class Execution {
         .columns = length,
         .batch = {source.outer_stride ? launch.batch.outer : 1, source.inner_stride ? inner : 1},
         .plane_stride = feed.planes > 1 ? buffer.plane_stride : 0,
-        .flags = as_lines(flags),
-        .any_flag = any_flag(),
-        // No sum of K products of scaled values below this can overflow.
-        .limit = float(std::sqrt(0x1p126 / problem_.k) / kSplitScale),
+        .flags = {as_lines(flags.bytes), flags.any, flags.limit},
     };
     if (pack.source.data != held.source.data || pack.rows != held.rows ||
         pack.columns != held.columns || pack.batch.count() != held.batch.count()) {
@@ -177,19 +178,19 @@ class Execution {
   }
 
   // A byte for each row of an extent x k operand.
-  Matrix flags(const Buffer& buffer, const Matrix& operand) const {
+  SplitFlags flags(const Buffer& buffer, const Matrix& operand) const {
     if (!splits_float32()) return {};
     Matrix line = view(buffer, DType::kInt8, operand);
     line.row_stride = 0;
-    return transposed(line);
+    // No sum of K products of scaled values below the limit can overflow.
+    return {transposed(line), any_flag(), float(std::sqrt(0x1p126 / problem_.k) / kSplitScale)};
   }
-  Matrix flags_of_a() const { return flags(plan_.scratch.a_flags, problem_.a); }
-  Matrix flags_of_b() const { return flags(plan_.scratch.b_flags, problem_.b); }
+  SplitFlags flags_of_b() const { return flags(plan_.scratch.b_flags, problem_.b); }
   int8_t* any_flag() const {
     return reinterpret_cast<int8_t*>(scratch_ + plan_.scratch.any_flag.offset);
   }
 
-  bool splits_float32() const { return plan_.a.packed && plan_.a.planes > 1; }
+  bool splits_float32() const { return plan_.b.packed && plan_.b.planes > 1; }
 
   const Problem& problem_;
   const Plan& plan_;

@@ -70,6 +70,30 @@ TILEGEMM_HOST_DEVICE bool has_aligned_lines(const Matrix& matrix) {
 // Which axis of an operand is contiguous: K, or the operand's other one (M for a, N for b).
 enum class Major : uint8_t { kK, kMN };
 
+// Split float32 values are scaled by this first, which makes every bit of the smallest subnormal a
+// normal bfloat16. So only large values are out of the three parts' reach.
+inline constexpr double kSplitScale = 1 << 24;
+
+// Marks the rows of an operand that hold such a value, or an infinity or a NaN.
+struct SplitFlags {
+  Matrix bytes;  // Shaped like the operand, but broadcast along K.
+  int8_t* any = nullptr;
+  float limit = 0;
+
+  TILEGEMM_HOST_DEVICE bool admits(float value) const { return __builtin_fabsf(value) < limit; }
+
+  template <class Item>
+  TILEGEMM_HOST_DEVICE int8_t& at(const Item& item, int64_t row, int64_t column) const {
+    return static_cast<int8_t*>(bytes.data)[item.outer * bytes.outer_stride + item.inner * bytes.inner_stride +
+                                            row * bytes.row_stride + column * bytes.column_stride];
+  }
+
+  template <class Item>
+  TILEGEMM_HOST_DEVICE void raise(const Item& item, int64_t row, int64_t column) const {
+    at(item, row, column) = *any = 1;
+  }
+};
+
 // One GEMM kernel's work. a and b are of a type that the tile lists, with no bit or transform left.
 //
 // The fma and small families take any strides and alignment. For the others, the major axis has
@@ -84,6 +108,8 @@ struct Launch {
   Matrix b;
   Major a_major = Major::kK;
   Major b_major = Major::kK;
+  bool a_strays = false;  // For a tile that realigns: the lines may start anywhere.
+  bool b_strays = false;
   Groups groups;  // Along the depth, both operands are Major::kMN.
   Epilogue epilogue;
 
@@ -92,9 +118,11 @@ struct Launch {
   int64_t split_depth = 0;  // A multiple of the tile's block_k.
   int64_t split_stride = 0;
 
-  // Math::kSplit: a and b are three bfloat16 planes each, this many elements apart.
+  // Math::kSplit: an operand is three bfloat16 planes, this many elements apart. A wgmma tile takes
+  // a as it is, and flags its rows.
   int64_t a_plane_stride = 0;
   int64_t b_plane_stride = 0;
+  SplitFlags a_flags;
 
   int64_t blocks = 1;    // The grid. Blocks take work items until none is left.
   uint32_t tiles_m = 1;  // Per matrix. A cluster's tiles count as one.
@@ -102,6 +130,7 @@ struct Launch {
   uint32_t band = 1;  // Rows of tiles that are walked together, to share b in the L2 cache.
   int cluster_m = 1;
   int cluster_n = 1;
+  int cluster_k = 1;  // If not 1, it equals `splits`, and a cluster adds up its own partial sums.
 };
 
 enum class Family : uint8_t { kFma, kSmall, kMma, kWgmma, kMfma, kWmma };
@@ -124,13 +153,17 @@ struct Tile {
   int stages;
   int threads;
   int shared_bytes;
+  int blocks_per_sm;
   bool k_major_only;
   bool pingpong;
+  bool realigns;
   void (*launch)(const Launch&, const Stream&);
 };
 
 // Defined by the generated table.
 std::span<const Tile> built_tiles();
+
+inline constexpr int kLargestCluster = 8;
 
 struct Device {
   std::string architecture;  // "sm_90", "gfx942"
@@ -139,10 +172,12 @@ struct Device {
   int64_t l2_bytes = 0;
   double gigahertz = 0;
   double gigabytes_per_second = 0;
+  // How many clusters of each size run at once, at one block to a multiprocessor. A cluster stays
+  // within a group of multiprocessors, so the larger sizes leave some idle.
+  int resident_clusters[kLargestCluster + 1] = {};
 };
 
 // Defined by each vendor's runtime.
 Device query_device(int device);
-void zero_memory(void* data, int64_t bytes, const Stream&);
 
 }  // namespace tilegemm::detail

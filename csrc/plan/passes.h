@@ -8,10 +8,6 @@
 
 namespace tilegemm::detail {
 
-// Split float32 values are scaled by this first, which makes every bit of the smallest subnormal a
-// normal bfloat16. So only large values are out of the three parts' reach.
-inline constexpr double kSplitScale = 1 << 24;
-
 // Copies `source` into `target`, which is row-major with 16-byte-aligned rows, resolving its type,
 // bits and transform on the way.
 struct PackJob {
@@ -21,16 +17,16 @@ struct PackJob {
   int64_t columns = 0;
   Batch batch;
 
-  // To split float32: the target is three bfloat16 planes, and an element that is not below `limit`
-  // in size sets its byte of `flags`, which broadcasts along K, and `any_flag`.
+  // To split float32: the target is three bfloat16 planes.
   int64_t plane_stride = 0;
-  Matrix flags;
-  int8_t* any_flag = nullptr;
-  float limit = 0;
+  SplitFlags flags;
 };
 
 // Runs one or two packs, in one launch where they are of a kind.
 void launch_packs(std::span<const PackJob>, const Stream&);
+
+// `data` and `bytes` are multiples of 16.
+void launch_clear(void* data, int64_t bytes, const Stream&);
 
 // Adds up partial sums in a fixed order, then runs an epilogue of any types on them.
 struct Reduce {
@@ -50,9 +46,7 @@ void launch_reduce(const Reduce&, const Stream&);
 // was flagged. `launch` has the unsplit operands, and no other tiling than its splits.
 struct Repair {
   Launch launch;
-  Matrix a_flags;
-  Matrix b_flags;
-  const int8_t* any_flag;
+  SplitFlags b_flags;
 };
 
 void launch_repair(Repair, const Device&, const Stream&);

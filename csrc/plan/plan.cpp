@@ -22,10 +22,12 @@ constexpr int64_t kInvariantSplitDepth = 65536;
 
 bool is_float8(DType type) { return type == DType::kFloat8E4M3 || type == DType::kFloat8E5M2; }
 
-Feed feed_of(const OperandSignature& operand, const Signature& signature, const Tile& tile) {
+Feed feed_of(const OperandSignature& operand, const Signature& signature, const Choice& choice) {
+  const Tile& tile = *choice.tile;
   DType type = *operand_type(signature, tile);
   if (is_float8(type)) type = operand.type;
-  const bool splits = tile.math == Math::kSplit;
+  const bool is_a = &operand == &signature.a;
+  const bool splits = tile.math == Math::kSplit && !(is_a && tile.family == Family::kWgmma);
   if (splits) type = DType::kBFloat16;
 
   const bool takes_any_strides = tile.family == Family::kFma || tile.family == Family::kSmall;
@@ -33,13 +35,18 @@ Feed feed_of(const OperandSignature& operand, const Signature& signature, const 
   // A group starts anywhere, so the axis that groups cut can't be the contiguous one.
   if (!takes_any_strides) {
     if (signature.group_axis == Groups::Axis::kDepth) major = Major::kMN;
-    if (signature.group_axis == Groups::Axis::kRows && &operand == &signature.a) major = Major::kK;
+    if (signature.group_axis == Groups::Axis::kRows && is_a) major = Major::kK;
   }
 
-  const bool loadable = takes_any_strides || (operand.regular && operand.major == major);
-  const bool direct = loadable && operand.resolved && operand.type == type;
-  return {
-      .packed = !direct && signature.k > 0, .type = type, .major = major, .planes = splits ? 3 : 1};
+  const bool realigns = tile.realigns && operand.contiguous && !signature.grouped() &&
+                        choice.cluster_m * choice.cluster_n == 1;
+  const bool loadable = takes_any_strides || ((operand.regular || realigns) && operand.major == major);
+  const bool direct = loadable && operand.resolved && operand.type == type && !splits;
+  return {.packed = !direct && signature.k > 0,
+          .strays = direct && realigns && !operand.regular,
+          .type = type,
+          .major = major,
+          .planes = splits ? 3 : 1};
 }
 
 // Appends lines x length elements for each matrix and plane to the scratch.
@@ -90,7 +97,7 @@ Scratch lay_out_scratch(const Plan& plan) {
         append(scratch.bytes, size_of(sum_type(signature.type)), by_column ? slice.n : slice.m,
                by_column ? slice.m : slice.n, slice.inner, slice.outer, planes);
   }
-  if (plan.a.packed && plan.a.planes > 1) {
+  if (plan.b.packed && plan.b.planes > 1) {
     scratch.any_flag = append(scratch.bytes, 1, 1, 1, 1, 1, 1);
     scratch.a_flags = append_operand(signature.a, 1, 1, slice.m, 1);
     scratch.b_flags = append_operand(signature.b, 1, 1, slice.n, 1);
@@ -185,36 +192,48 @@ std::optional<Plan> make_plan(const Signature& original, const Choice& choice,
   const Tile& tile = *choice.tile;
   Plan plan{.choice = choice, .signature = choice.swap ? swapped(original) : original};
   const Signature& s = plan.signature;
-  plan.a = feed_of(s.a, s, tile);
-  plan.b = feed_of(s.b, s, tile);
+  plan.a = feed_of(s.a, s, choice);
+  plan.b = feed_of(s.b, s, choice);
 
   // Splits start on 16 bytes, so that a slice of K keeps its operands regular.
   const int64_t step = round_up(16, tile.block_k);
   plan.split_depth = round_up(std::max<int64_t>(1, ceil_div(s.k, choice.splits)), step);
   if (s.batch_invariant && !s.grouped()) plan.split_depth = kInvariantSplitDepth;
   // Split float32 overwrites some results with repaired ones, which would read c after it is gone.
-  plan.reduces =
-      s.k > plan.split_depth || !s.usual_epilogue || (tile.math == Math::kSplit && s.in_place);
+  plan.reduces = (s.k > plan.split_depth && choice.cluster_k == 1) || !s.usual_epilogue ||
+                 (tile.math == Math::kSplit && s.in_place);
   if (!fit_slices(plan, device)) return std::nullopt;
 
+  // Where the reduce kernel runs anyway, it adds up the splits too.
+  if (choice.cluster_k > 1 && plan.reduces) {
+    return make_plan(original,
+                     {&tile, choice.swap, choice.splits, choice.cluster_m, choice.cluster_n}, device);
+  }
   plan.choice.splits = std::max<int64_t>(1, ceil_div(s.k, plan.split_depth));
+  if (choice.cluster_k > 1) plan.choice.cluster_k = plan.choice.splits;
   plan.microseconds = predict_microseconds(plan, device);
   return plan;
 }
 
+int64_t resident_clusters(const Tile& tile, int cluster_size, const Device& device) {
+  const int64_t count =
+      cluster_size == 1 ? device.multiprocessors : device.resident_clusters[cluster_size];
+  return std::max<int64_t>(1, count) * tile.blocks_per_sm;
+}
+
 void arrange_tiles(Launch& launch, const Tile& tile, const Device& device) {
   const int tile_m = tile.block_m * launch.cluster_m, tile_n = tile.block_n * launch.cluster_n;
-  const int cluster = launch.cluster_m * launch.cluster_n;
+  const int cluster = launch.cluster_m * launch.cluster_n * launch.cluster_k;
   launch.tiles_m = ceil_div(launch.m, tile_m);
   launch.tiles_n = ceil_div(launch.n, tile_n);
 
-  int64_t tile_rows = launch.tiles_m * launch.batch.count() * launch.splits;
+  int64_t tile_rows = launch.tiles_m * launch.batch.count() * launch.splits / launch.cluster_k;
   if (launch.groups.axis == Groups::Axis::kRows) tile_rows += launch.groups.count;
   if (launch.groups.axis == Groups::Axis::kDepth) tile_rows *= launch.groups.count;
   int64_t clusters = tile_rows * launch.tiles_n;
-  if (tile.family == Family::kWgmma) {  // Persistent.
-    clusters = std::min<int64_t>(clusters, std::max(1, device.multiprocessors / cluster));
-  }
+  // A cluster that adds up splits overwrites its stages, so it takes only one tile.
+  const bool persistent = tile.family == Family::kWgmma && launch.cluster_k == 1;
+  if (persistent) clusters = std::min(clusters, resident_clusters(tile, cluster, device));
   launch.blocks = clusters * cluster;
 
   // The tiles in flight read least when they form a square; equal bands leave no thin one.

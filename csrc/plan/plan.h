@@ -23,11 +23,15 @@ struct Choice {
   int64_t splits = 1;
   int cluster_m = 1;
   int cluster_n = 1;
+  int cluster_k = 1;  // If not 1, the splits of a tile share a cluster, and need no scratch.
+
+  int cluster_size() const { return cluster_m * cluster_n * cluster_k; }
 };
 
 // How the kernel gets an operand.
 struct Feed {
   bool packed;
+  bool strays;  // It is loaded where it is, though its lines are not aligned.
   DType type;
   Major major;
   int planes;
@@ -72,6 +76,9 @@ std::optional<DType> operand_type(const Signature&, const Tile&);
 
 // Nothing if the choice needs more scratch than is allowed, however the problem is sliced.
 std::optional<Plan> make_plan(const Signature&, const Choice&, const Device&);
+
+// How many clusters of a tile's blocks run at once.
+int64_t resident_clusters(const Tile&, int cluster_size, const Device&);
 
 // The grid and the order of tiles, for a launch whose sizes, splits and cluster are set.
 void arrange_tiles(Launch&, const Tile&, const Device&);

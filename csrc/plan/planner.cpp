@@ -87,38 +87,81 @@ bool can_split(const Signature& s, const Tile& tile) {
   return !s.grouped() && !s.batch_invariant && tile.family != Family::kSmall;
 }
 
-// The splits that fill one, two or three waves, for a problem with too few tiles to.
-std::vector<int64_t> splits_to_try(const Signature& s, const Tile& tile, double tiles,
-                                   const Device& device) {
-  std::vector<int64_t> splits{1};
-  if (!can_split(s, tile)) return splits;
-  const int64_t most = s.k / (2 * tile.block_k);
-  for (const double waves : {0.25, 0.5, 1.0, 2.0, 3.0}) {
-    const int64_t count = std::min(most, int64_t(waves * device.multiprocessors / tiles));
-    if (count > splits.back()) splits.push_back(count);
+// Why the tile's blocks can't form this cluster, or null if they can.
+const char* cluster_objection(const Choice& choice, const Signature& s, const Device& device) {
+  const Tile& tile = *choice.tile;
+  const auto is_side = [](int blocks) { return blocks == 1 || blocks == 2 || blocks == 4; };
+  if (choice.cluster_size() == 1) return nullptr;
+  if (tile.family != Family::kWgmma) return "asks for a cluster, which only wgmma tiles have";
+  if (!is_side(choice.cluster_m) || !is_side(choice.cluster_n) ||
+      choice.cluster_size() > kLargestCluster) {
+    return "needs a cluster of 1, 2 or 4 blocks along m and n, and of at most 8 in all";
   }
-  return splits;
+  if (device.resident_clusters[choice.cluster_size()] == 0) {
+    return "asks for a larger cluster than this GPU can run";
+  }
+  // Each block loads an equal share of a common operand, in whole swizzles of 8 lines.
+  if (tile.block_n % (8 * choice.cluster_m) != 0) return "is too narrow for that cluster";
+  if (choice.cluster_k > 1 &&
+      (choice.cluster_k != choice.splits || tile.pingpong || !can_split(s, tile))) {
+    return "can have a cluster along k only of all its splits, and not in ping-pong";
+  }
+  return nullptr;
 }
 
-void add_plans(const Signature& s, const Tile& tile, const Device& device,
-               std::vector<Plan>& plans) {
-  for (const bool swap : {false, true}) {
-    if (swap && !can_swap(s, tile)) continue;
-    const int64_t tiles_m = ceil_div(swap ? s.n : s.m, tile.block_m);
-    const int64_t tiles_n = ceil_div(swap ? s.m : s.n, tile.block_n);
-    const double tiles = double(tiles_m) * tiles_n * s.outer * s.inner;
-    for (const int64_t splits : splits_to_try(s, tile, tiles, device)) {
-      const auto add = [&](int cluster_m, int cluster_n) {
-        const auto plan = make_plan(s, {&tile, swap, splits, cluster_m, cluster_n}, device);
-        if (plan) plans.push_back(*plan);
-      };
-      add(1, 1);
-      if (tile.family != Family::kWgmma) continue;
-      if (tiles_m > 1) add(2, 1);
-      if (tiles_n > 1) add(1, 2);
+class Search {
+ public:
+  Search(const Signature& signature, const Device& device) : s_(signature), device_(device) {}
+
+  void add_tile(const Tile& tile) {
+    for (const bool swap : {false, true}) {
+      if (swap && !can_swap(s_, tile)) continue;
+      const int64_t tiles_m = ceil_div(swap ? s_.n : s_.m, tile.block_m);
+      const int64_t tiles_n = ceil_div(swap ? s_.m : s_.n, tile.block_n);
+      constexpr int kClusters[][2] = {{1, 1}, {2, 1}, {1, 2}, {2, 2}, {4, 1}, {1, 4}, {2, 4}, {4, 2}};
+      for (const auto [m, n] : kClusters) {
+        const Choice choice{.tile = &tile, .swap = swap, .cluster_m = m, .cluster_n = n};
+        if (m > std::max<int64_t>(1, tiles_m) || n > std::max<int64_t>(1, tiles_n)) continue;
+        if (!add(choice) || !can_split(s_, tile)) continue;
+        add_splits(choice, double(ceil_div(tiles_m, m)) * ceil_div(tiles_n, n) * s_.outer * s_.inner);
+      }
     }
   }
-}
+
+  // False if the tile can't form the cluster.
+  bool add(const Choice& choice) {
+    if (cluster_objection(choice, s_, device_)) return false;
+    const auto plan = make_plan(s_, choice, device_);
+    // Rounding can turn a choice into another one.
+    if (plan && plan->choice.cluster_k == choice.cluster_k) plans.push_back(*plan);
+    return true;
+  }
+
+  std::vector<Plan> plans;
+
+ private:
+  // For a problem with too few clusters of tiles to fill the GPU.
+  void add_splits(Choice choice, double clusters) {
+    const Tile& tile = *choice.tile;
+    const int64_t most = s_.k / (2 * tile.block_k);
+    const int size = choice.cluster_size();
+    const double fills = resident_clusters(tile, size, device_) / clusters;
+    for (const double waves : {0.25, 0.5, 1.0, 2.0, 3.0}) {
+      const int64_t count = std::min(most, int64_t(waves * fills));
+      if (count <= choice.splits || size > 2) continue;
+      choice.splits = count;
+      add(choice);
+    }
+    if (tile.family != Family::kWgmma) return;
+    for (int count = 2; count * size <= kLargestCluster && count <= most; ++count) {
+      choice.splits = choice.cluster_k = count;
+      if (clusters <= resident_clusters(tile, count * size, device_)) add(choice);
+    }
+  }
+
+  const Signature& s_;
+  const Device& device_;
+};
 
 const Tile& find_tile(std::string_view forced, const Target& target) {
   std::string names;
@@ -129,7 +172,8 @@ const Tile& find_tile(std::string_view forced, const Target& target) {
   refuse(forced, "is not built for " + target.device.architecture + "; the tiles are " + names);
 }
 
-Choice parse_choice(std::string_view forced, const Signature& s, const Tile& tile) {
+Choice parse_choice(std::string_view forced, const Signature& s, const Tile& tile,
+                    const Device& device) {
   Choice choice{&tile};
   std::string_view rest = forced.substr(forced.find('/'));
   const auto take = [&](std::string_view word) {
@@ -137,27 +181,29 @@ Choice parse_choice(std::string_view forced, const Signature& s, const Tile& til
     if (found) rest.remove_prefix(word.size());
     return found;
   };
-  choice.swap = take("/swap");
-  if (take("/split=")) {
-    const char* end = std::from_chars(rest.data(), rest.data() + rest.size(), choice.splits).ptr;
+  bool valid = true;
+  const auto take_count = [&](std::string_view label, auto& count, int64_t most) {
+    if (!take(label)) return false;
+    const auto [end, error] = std::from_chars(rest.data(), rest.data() + rest.size(), count);
     rest.remove_prefix(end - rest.data());
+    valid &= error == std::errc() && count >= 1 && count <= most;
+    return true;
+  };
+  choice.swap = take("/swap");
+  take_count("/split=", choice.splits, kMostSplits);
+  if (take_count("/cluster=", choice.cluster_m, kLargestCluster)) {
+    if (!take_count("x", choice.cluster_n, kLargestCluster)) valid = false;
+    take_count("x", choice.cluster_k, kLargestCluster);
   }
-  if (take("/cluster=2x1")) {
-    choice.cluster_m = 2;
-  } else if (take("/cluster=1x2")) {
-    choice.cluster_n = 2;
-  }
-  if (!rest.empty() || choice.splits < 1 || choice.splits > kMostSplits) {
-    refuse(forced, "is not a plan; one reads TILE[/swap][/split=COUNT][/cluster=2x1 or 1x2]");
+  if (!valid || !rest.empty()) {
+    refuse(forced, "is not a plan; one reads TILE[/swap][/split=COUNT][/cluster=MxNxK]");
   }
   if (choice.swap && !can_swap(s, tile)) refuse(forced, "can't swap the operands of this call");
   // With batch_invariant the splits are fixed, and the count is only a report of them.
   if (choice.splits > 1 && !can_split(s, tile) && !s.batch_invariant) {
     refuse(forced, "can't split K in this call");
   }
-  if (choice.cluster_m * choice.cluster_n > 1 && tile.family != Family::kWgmma) {
-    refuse(forced, "asks for a cluster, which only wgmma tiles have");
-  }
+  if (const char* reason = cluster_objection(choice, s, device)) refuse(forced, reason);
   return choice;
 }
 
@@ -168,15 +214,17 @@ std::vector<Plan> rank_plans(const Signature& s, std::string_view forced, const 
     throw std::invalid_argument("the result and bias of a grouped product of " +
                                 std::string(name_of(s.type)) + " can't have these types");
   }
-  std::vector<Plan> plans;
+  const Device& device = target.device;
+  Search search(s, device);
+  std::vector<Plan>& plans = search.plans;
   if (forced.empty()) {
-    for (const Tile* tile : eligible_tiles(s, target)) add_plans(s, *tile, target.device, plans);
+    for (const Tile* tile : eligible_tiles(s, target)) search.add_tile(*tile);
   } else {
     const Tile& tile = find_tile(forced, target);
     if (const auto reason = objection(s, tile)) refuse(forced, *reason);
     if (forced == tile.name) {
-      add_plans(s, tile, target.device, plans);
-    } else if (const auto plan = make_plan(s, parse_choice(forced, s, tile), target.device)) {
+      search.add_tile(tile);
+    } else if (const auto plan = make_plan(s, parse_choice(forced, s, tile, device), device)) {
       plans.push_back(*plan);
     }
   }
@@ -192,8 +240,10 @@ std::string to_string(const Choice& choice) {
   std::string text = choice.tile->name;
   if (choice.swap) text += "/swap";
   text += "/split=" + std::to_string(choice.splits);
-  if (choice.cluster_m == 2) text += "/cluster=2x1";
-  if (choice.cluster_n == 2) text += "/cluster=1x2";
+  if (choice.cluster_size() > 1) {
+    text += "/cluster=" + std::to_string(choice.cluster_m) + "x" +
+            std::to_string(choice.cluster_n) + "x" + std::to_string(choice.cluster_k);
+  }
   return text;
 }
 

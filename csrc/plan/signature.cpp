@@ -25,6 +25,7 @@ OperandSignature operand_signature(const Matrix& matrix, int64_t extent, int64_t
   const bool mn_major = !k_regular && (mn_regular || (mn_stride == 1 && k_stride != 1));
   return {.type = matrix.type,
           .major = mn_major ? Major::kMN : Major::kK,
+          .contiguous = mn_major ? mn_stride == 1 || extent == 1 : k_stride == 1 || k == 1,
           .regular = k_regular || mn_regular,
           .resolved = is_resolved(matrix),
           .varies_outer = matrix.outer_stride != 0,
@@ -33,7 +34,7 @@ OperandSignature operand_signature(const Matrix& matrix, int64_t extent, int64_t
 
 std::string to_key(const OperandSignature& operand) {
   return std::string(name_of(operand.type)) + (operand.major == Major::kK ? ",k" : ",mn") +
-         (operand.regular ? "" : ",irregular") + (operand.resolved ? "" : ",transformed") +
+         (operand.regular ? "" : operand.contiguous ? ",unaligned" : ",strided") + (operand.resolved ? "" : ",transformed") +
          (operand.varies_outer ? ",outer" : "") + (operand.varies_inner ? ",inner" : "");
 }
 

@@ -22,6 +22,7 @@ Problem swapped(Problem);
 struct OperandSignature {
   DType type;
   Major major;
+  bool contiguous;  // Along `major`.
   bool regular;   // A tensor-core kernel can load it where it is, along `major`.
   bool resolved;  // No transform or lazy bit.
   bool varies_outer;
@@ -52,7 +53,7 @@ struct Signature {
   bool has_scales;
   bool has_alpha;
   Transform activation;
-  uint32_t unused = 0;
+  uint16_t unused = 0;
 
   bool operator==(const Signature&) const = default;
   bool grouped() const { return group_axis != Groups::Axis::kNone; }

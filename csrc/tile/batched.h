@@ -4,6 +4,8 @@
 // strides: transpose() any of them, and give a batch the stride 0 to share one matrix.
 #pragma once
 
+#include <utility>
+
 #include "tile/gemm.h"
 
 namespace tilegemm {
@@ -49,9 +51,38 @@ namespace detail {
 // Past an edge a thread repeats the last element. That needs no masks, and no neutral value of a
 // custom step; the results are never stored.
 template <class Extent>
-TILEGEMM_HOST_DEVICE int clamped(int index, Extent extent) {
-  return index < extent ? index : static_cast<int>(extent - 1);
+TILEGEMM_HOST_DEVICE unsigned clamped(unsigned index, Extent extent) {
+  const auto last = static_cast<unsigned>(extent - 1);
+  return index < last ? index : last;
 }
+
+// A thread's rows of one operand, each as a vector that moves along K.
+template <class View, int kMatrices, int kLines>
+struct RowReader {
+  using Row = decltype(slice(slice(std::declval<View>(), 0), 0));
+  Row rows[kMatrices * kLines];
+
+  template <class Share, class Line>
+  TILEGEMM_DEVICE RowReader(const View& batch, const Share& share, Line line) {
+    TILEGEMM_UNROLL
+    for (int i = 0; i < kMatrices * kLines; ++i) {
+      const unsigned matrix = clamped(share.matrix(i % kMatrices), batch.template extent<0>());
+      rows[i] =
+          slice(slice(batch, matrix), clamped(line(i / kMatrices), batch.template extent<1>()));
+    }
+  }
+
+  TILEGEMM_DEVICE auto next() {
+    Registers<typename View::Element, kMatrices, kLines> values;
+    TILEGEMM_UNROLL
+    for (int i = 0; i < kMatrices * kLines; ++i) {
+      values[i] = rows[i](0);
+      rows[i] =
+          rows[i].template view<Row::kAlignment>(rows[i].template stride<0>(), rows[i].layout);
+    }
+    return values;
+  }
+};
 
 template <class A, class B>
 TILEGEMM_HOST_DEVICE constexpr void check_batches() {
@@ -68,25 +99,13 @@ template <class Step = MultiplyAdd, int kMatrices, int kRows, int kColumns, clas
           class T>
 TILEGEMM_DEVICE void batched_gemm(const BatchShare<kMatrices, kRows, kColumns>& share, const A& a,
                                   const B& b, Registers<T, kMatrices, kRows, kColumns>& sums) {
-  using detail::clamped;
   detail::check_batches<A, B>();
+  detail::RowReader<A, kMatrices, kRows> a_rows(a, share, [&](int i) { return share.row(i); });
+  detail::RowReader<B, kMatrices, kColumns> b_rows(b, share,
+                                                   [&](int j) { return share.column(j); });
   TILEGEMM_NO_UNROLL
-  for (decltype(+a.template extent<2>()) k = 0; k < a.template extent<2>(); ++k) {
-    Registers<typename A::Element, kMatrices, kRows> a_values;
-    Registers<typename B::Element, kMatrices, kColumns> b_values;
-    TILEGEMM_UNROLL
-    for (int v = 0; v < kMatrices; ++v) {
-      const int matrix = clamped(share.matrix(v), a.template extent<0>());
-      TILEGEMM_UNROLL
-      for (int i = 0; i < kRows; ++i) {
-        a_values(v, i) = a(matrix, clamped(share.row(i), a.template extent<1>()), k);
-      }
-      TILEGEMM_UNROLL
-      for (int j = 0; j < kColumns; ++j) {
-        b_values(v, j) = b(matrix, clamped(share.column(j), b.template extent<1>()), k);
-      }
-    }
-    gemm<Fma<T, Step>>(a_values, b_values, sums);
+  for (auto left = +a.template extent<2>(); left > 0; --left) {
+    gemm<Fma<T, Step>>(a_rows.next(), b_rows.next(), sums);
   }
 }
 

@@ -134,21 +134,23 @@ TILEGEMM_DEVICE void copy_async(const Source& source, const Destination& destina
   const auto from = partition<Distribution>(source, this_thread());
   const auto to = partition<Distribution>(destination, this_thread());
   constexpr int kAxis = detail::kRunAxis<Distribution>;
-  if (kVector == 1 || source.template extent<kAxis>() % kVector == 0) {
-    TILEGEMM_UNROLL
-    for (int first = 0; first < Distribution::kRegisters; first += kVector) {
-      arch::copy_async<kBytes>(&to(first), &from(first), from.contains(first) ? kBytes : 0);
+  if constexpr (Source::Layout::static_extent(kAxis) % kVector != 0) {
+    if (source.template extent<kAxis>() % kVector != 0) {
+      // Lines end inside a vector. A copy of a variable size takes many registers, so this rare
+      // case stays a loop.
+      TILEGEMM_NO_UNROLL
+      for (int first = 0; first < Distribution::kRegisters; first += kVector) {
+        const Coordinate step = Distribution::step(first);
+        const int room = kAxis == 0 ? from.room.row - step.row : from.room.column - step.column;
+        const int valid = !from.contains(first) ? 0 : room < kVector ? room : kVector;
+        arch::copy_async<kBytes>(&to(first), &from(first), valid * static_cast<int>(sizeof(T)));
+      }
+      return;
     }
-  } else {
-    // Lines end inside a vector. A copy of a variable size takes many registers, so this rare case
-    // stays a loop.
-    TILEGEMM_NO_UNROLL
-    for (int first = 0; first < Distribution::kRegisters; first += kVector) {
-      const Coordinate step = Distribution::step(first);
-      const int room = kAxis == 0 ? from.room.row - step.row : from.room.column - step.column;
-      const int valid = !from.contains(first) ? 0 : room < kVector ? room : kVector;
-      arch::copy_async<kBytes>(&to(first), &from(first), valid * static_cast<int>(sizeof(T)));
-    }
+  }
+  TILEGEMM_UNROLL
+  for (int first = 0; first < Distribution::kRegisters; first += kVector) {
+    arch::copy_async<kBytes>(&to(first), &from(first), from.contains(first) ? kBytes : 0);
   }
 }
 

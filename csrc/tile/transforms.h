@@ -78,21 +78,24 @@ TILEGEMM_DEVICE double gelu(double x) {
 
 }  // namespace transforms
 
-// One branch for all the values, so the choice costs nothing per element.
-template <class T, int kCount>
+// One branch for many values, so the choice costs nothing per element.
+template <int kFirst = 0, class T, int kCount>
 TILEGEMM_DEVICE void apply(Transform transform, Array<T, kCount>& values) {
+  // Given more at once, the compiler interleaves them until it runs out of registers.
+  constexpr int kEnd = kFirst + 32 < kCount ? kFirst + 32 : kCount;
   switch (transform) {
     case Transform::kNone: break;
 #define TILEGEMM_CASE(enumerator, name, complex)                                \
   case Transform::enumerator:                                                   \
     if constexpr (complex || !kIsComplex<T>) {                                  \
       TILEGEMM_UNROLL                                                           \
-      for (int i = 0; i < kCount; ++i) values[i] = transforms::name(values[i]); \
+      for (int i = kFirst; i < kEnd; ++i) values[i] = transforms::name(values[i]); \
     }                                                                           \
     break;
       TILEGEMM_TRANSFORMS(TILEGEMM_CASE)
 #undef TILEGEMM_CASE
   }
+  if constexpr (kEnd < kCount) apply<kEnd>(transform, values);
 }
 
 }  // namespace tilegemm::detail

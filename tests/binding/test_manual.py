@@ -13,13 +13,19 @@ import torch_tilegemm
 ROOT = Path(__file__).parents[2]
 
 
-@pytest.mark.parametrize("page", ["api.md", "pytorch.md"])
-def test_code_in_the_docs(any_device, page, tmp_path, monkeypatch):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
-    assert blocks
+def code_of(page):
+    return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+
+
+PAGES = [page for page in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]) if code_of(page)]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_code_in_the_docs(device, page, tmp_path, monkeypatch):
+    """A page's blocks run in turn, as one program."""
     monkeypatch.chdir(tmp_path)
     try:
-        exec("\n".join(blocks), {})
+        exec(code_of(page).replace('"cuda"', f'"{device}"'), {})
     finally:
         torch_tilegemm.disable()
 
@@ -41,7 +47,6 @@ def test_accumulating_in_float32_is_far_more_exact(device, capsys):
 
 @pytest.mark.release
 def test_hugging_face_example():
-    pytest.importorskip("transformers")
     command = [sys.executable, ROOT / "examples/hugging_face.py", "tiny", "--length=16", "--always"]
     output = subprocess.run(command, check=True, capture_output=True, text=True).stdout
     assert output.splitlines()[-1].startswith("tiny")

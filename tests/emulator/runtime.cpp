@@ -127,8 +127,6 @@ Device query_device(int) {
           .gigabytes_per_second = 3352};
 }
 
-void zero_memory(void* data, int64_t bytes, const Stream&) { std::memset(data, 0, bytes); }
-
 void launch_entry(void (*entry)(const void*), int64_t blocks, int threads, int shared_bytes,
                   const void* params) {
   emulator::launch({blocks, threads, EMULATED_WAVE_SIZE, shared_bytes}, entry, params);

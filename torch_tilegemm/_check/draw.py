@@ -112,10 +112,13 @@ def _usual_result(dtype: torch.dtype) -> torch.dtype:
 def _with_plan(draw: "_Draw", case: Case, tile: Tile, device: torch.device) -> Case:
     """Forces the tile, mostly with choices that the cost model would not make at these sizes."""
     plan = tile.name + draw.pick(["", "/swap"])
-    plan += f"/split={draw.pick([1] * 5 + [2, 3, 7])}"
+    splits = draw.pick([1] * 5 + [2, 3, 4, 7])
+    plans = [f"{plan}/split={splits}", tile.name]
     if tile.family == "wgmma":
-        plan += draw.pick(["", "/cluster=2x1", "/cluster=1x2"])
-    plans = [plan, tile.name] if not draw.one_in(4) else [tile.name]
+        sides = draw.pick(["1x1"] * 4 + ["2x1", "1x2"] * 2 + ["2x2", "4x1", "1x4", "2x4", "4x2"])
+        plans.insert(0, f"{plans[0]}/cluster={sides}x{draw.pick([1, splits])}")
+    if draw.one_in(4):
+        plans = [tile.name]
     tensors = {
         name: view.of(torch.empty(view.offset + view.span, dtype=view.dtype, device=device))
         for name, view in case.views().items()

@@ -134,8 +134,10 @@ def _table_row(tile: Tile, has_kernel: bool) -> str:
         "stages": tile.stages,
         "threads": tile.threads,
         "shared_bytes": tile.shared_bytes,
+        "blocks_per_sm": tile.blocks_per_sm,
         "k_major_only": str(tile.k_major_only).lower(),
         "pingpong": str(tile.pingpong).lower(),
+        "realigns": str(tile.realigns).lower(),
         "launch": f"launch_tile_{tile.name}" if has_kernel else "nullptr",
     }
     listed = ",\n       ".join(f".{name} = {value}" for name, value in fields.items())

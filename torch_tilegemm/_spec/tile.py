@@ -71,6 +71,10 @@ class Tile(ABC):
         return False
 
     @property
+    def realigns(self) -> bool:
+        return False
+
+    @property
     def element_bytes(self) -> int:
         sizes = {ELEMENTS[name].size for name in self.types}
         require(len(sizes) == 1, "its types differ in size; give each size a tile of its own")

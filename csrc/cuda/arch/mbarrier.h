@@ -1,4 +1,4 @@
-// Hopper's barriers: mbarriers in shared memory, and those of a cluster or of some of its warps.
+// Hopper's barriers: mbarriers in shared memory, and named ones for some of a block's warps.
 // Shared memory is named by its 32-bit address.
 #pragma once
 
@@ -27,16 +27,9 @@ struct Mbarrier {
                  : "memory");
   }
 
-  // Arrives at this barrier's twin in block `rank` of the cluster, if there is such a block.
-  TILEGEMM_DEVICE void arrive_in_block(uint32_t rank, uint32_t cluster_size) const {
-    asm volatile(
-        "{.reg .pred exists; .reg .b32 twin;\n"
-        "setp.lt.u32 exists, %1, %2;\n"
-        "mapa.shared::cluster.u32 twin, %0, %3;\n"
-        "@exists mbarrier.arrive.shared::cluster.b64 _, [twin];}"
-        :
-        : "r"(address), "r"(rank), "r"(cluster_size), "r"(rank & (cluster_size - 1))
-        : "memory");
+  // The phase won't end until this thread's cp.async copies so far have landed. It is no arrival.
+  TILEGEMM_DEVICE void also_await_copies() const {
+    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" : : "r"(address) : "memory");
   }
 
   // Returns once the phase of this parity has ended. On a new barrier, parity 1 has.
@@ -54,11 +47,6 @@ struct Mbarrier {
 // Makes initialised mbarriers visible to the copy engine and to the cluster.
 TILEGEMM_DEVICE void fence_mbarrier_init() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
-}
-
-TILEGEMM_DEVICE void sync_cluster() {
-  asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::
-                   : "memory");
 }
 
 // Barrier 0 is the block's own.

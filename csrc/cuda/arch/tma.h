@@ -24,15 +24,15 @@ TILEGEMM_DEVICE void load_box(uint32_t shared, const void* map, Array<int, 5> at
       : "memory");
 }
 
-// The same, to this address and barrier in both blocks of a cluster.
-TILEGEMM_DEVICE void load_box_to_pair(uint32_t shared, const void* map, Array<int, 5> at,
-                                      Mbarrier landed) {
+// The same, to this address and barrier in each block of the cluster that `ranks` has a bit for.
+TILEGEMM_DEVICE void load_box_to_all(uint32_t shared, const void* map, Array<int, 5> at,
+                                      Mbarrier landed, uint16_t ranks) {
   asm volatile(
       "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
       ".multicast::cluster [%0], [%1, {%3, %4, %5, %6, %7}], [%2], %8;"
       :
       : "r"(shared), "l"(map), "r"(landed.address), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]),
-        "r"(at[4]), "h"(uint16_t{0b11})
+        "r"(at[4]), "h"(ranks)
       : "memory");
 }
 
@@ -43,16 +43,17 @@ TILEGEMM_DEVICE void prefetch_box(const void* map, Array<int, 5> at) {
                : "l"(map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]));
 }
 
-// Clipped to the tensor, but only in whole 16-byte chunks.
-TILEGEMM_DEVICE void store_box(const void* map, Array<int, 5> at, uint32_t shared) {
+// A whole warp calls this, and one lane stores the box as a group of its own. It is clipped to the
+// tensor, but only in whole 16-byte chunks.
+TILEGEMM_DEVICE void store_box_once(const void* map, Array<int, 5> at, uint32_t shared) {
+  if (!elect_one()) return;
   asm volatile(
-      "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5, %6}], [%0];"
+      "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5, %6}], [%0];\n"
+      "cp.async.bulk.commit_group;"
       :
       : "r"(shared), "l"(map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4])
       : "memory");
 }
-
-TILEGEMM_DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
 // Waits until all but this thread's newest kPending groups have read their shared memory.
 template <int kPending>

@@ -21,6 +21,9 @@ struct Descriptor {
   }
 
   TILEGEMM_DEVICE Descriptor operator+(uint32_t bytes) const { return {low + bytes / 16, high}; }
+  TILEGEMM_DEVICE Descriptor plus(uint32_t count, uint32_t bytes) const {
+    return {low + count * (bytes / 16), high};
+  }
   TILEGEMM_DEVICE uint64_t bits() const { return bit_cast<uint64_t>(*this); }
 };
 
@@ -49,11 +52,10 @@ TILEGEMM_DEVICE void pin(Array<T, kCount>& registers) {
   }
 }
 
-// Keeps a stepping global address as it is, where the compiler would compute each step afresh.
+// Tells the compiler that a value is the same in every lane, so it can live in a uniform register.
 template <class T>
-TILEGEMM_DEVICE void pin_address(T*& address) {
-  asm("" : "+l"(address));
-  __builtin_assume(__isGlobal(address));
+TILEGEMM_DEVICE T uniform(T value) {
+  return __shfl_sync(0xffffffff, value, 0);
 }
 
 // The lane index, read anew. The compiler would otherwise compute all that depends on it once,
@@ -79,7 +81,7 @@ TILEGEMM_DEVICE void grow_registers() {
 // Stores four 8 x 8 matrices of 16-bit values. Lane 8i + r gives the address of row r of matrix i,
 // or with kTranspose that of its column r.
 template <bool kTranspose>
-TILEGEMM_DEVICE void stmatrix(uint32_t address, const uint32_t* words) {
+TILEGEMM_DEVICE void stmatrix(uint32_t address, const Array<uint32_t, 4>& words) {
   if constexpr (kTranspose) {
     asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
                  :

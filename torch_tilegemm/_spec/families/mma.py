@@ -16,6 +16,7 @@ from .mma_reads import fragment_read
 _WAVE_SIZE = 32
 _BANKS = 32
 _SPLIT_PLANES = 3
+_PARKING_BYTES = 64  # Behind the stages, for the work item.
 
 
 class _Atom(NamedTuple):
@@ -83,6 +84,12 @@ class MmaTile(Tile):
         self.require_registers(self.wave[0] * self.wave[1] // _WAVE_SIZE, most=128)
         for operand in self.operands():
             require_every_thread(operand.copy, self.threads)
+        for architecture in self.hardware:
+            require(
+                not 0 <= architecture.shared_bytes - self.shared_bytes < _PARKING_BYTES,
+                f"its stages fill the shared memory of {architecture.name}, and the kernel needs "
+                f"{_PARKING_BYTES} bytes more",
+            )
 
     @property
     def waves(self) -> tuple[int, int]:
@@ -142,7 +149,7 @@ class MmaTile(Tile):
         return [
             f"using Element = {ELEMENTS[stored].cpp};",
             *constants(kWavesM=self.waves[0], kWavesN=self.waves[1]),
-            *constants(kKMajorOnly=self.k_major_only),
+            *constants(kKMajorOnly=self.k_major_only, kParkingBytes=_PARKING_BYTES),
             f"template <class T> using Atom = {_ATOMS[self.atom].cpp}<T>;",
             *map(self._storage, self.operands()),
         ]

@@ -2,20 +2,30 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from ..distribution import Pattern, require
 from ..document import Value
+from ..elements import ELEMENTS
 from ..tile import Tile, constants, read_choice, read_integer
-from .wgmma_assembly import PTX_TYPES, Stage
 
 _WARPGROUP = 128
 _INSTRUCTION_M = 64
-_SLAB_ROWS = 16
+_INSTRUCTION_K_BYTES = 32
+_SLAB_BYTES = 2048
 _CONTROL_BYTES = 2816  # Bias, tasks and barriers.
 _RESERVED_BYTES = 1024  # What CUDA keeps of each block's shared memory.
+_PTX_TYPES = {
+    "float16": "f16",
+    "bfloat16": "bf16",
+    "float32": "tf32",
+    "int8": "s8",
+    "float8_e4m3fn": "e4m3",
+    "float8_e5m2": "e5m2",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,11 +33,12 @@ class WgmmaTile(Tile):
     family = "wgmma"
     header = "cuda/wgmma_kernel.cuh"
     launcher = "launch_wgmma"
-    keys = ("wave", "stages", "schedule", "math", "blocks_per_sm")
-    allowed_types = tuple(PTX_TYPES)
+    keys = ("wave", "stages", "schedule", "unaligned", "math", "blocks_per_sm")
+    allowed_types = tuple(_PTX_TYPES)
 
     wave: tuple[int, int]  # One consumer warpgroup's share of the block.
     schedule: str
+    unaligned: str  # What becomes of an operand whose lines TMA can't load.
 
     @classmethod
     def read(cls, entry: Value, patterns: Mapping[str, Pattern]) -> dict[str, Any]:
@@ -35,6 +46,7 @@ class WgmmaTile(Tile):
             "wave": entry["wave"].integers("mn"),
             "stages": entry["stages"].integer(2, 24),
             "schedule": read_choice(entry, "schedule", ("cooperative", "pingpong")),
+            "unaligned": read_choice(entry, "unaligned", ("pack", "realign")),
             "math": read_choice(entry, "math", ("native", "tf32", "split")),
             "blocks_per_sm": read_integer(entry, "blocks_per_sm", 1, 2),
         }
@@ -64,11 +76,27 @@ class WgmmaTile(Tile):
             self._line_bytes in (64, 128),
             f"the block's k ({k}) must make a swizzled line, of 64 or 128 bytes",
         )
+        require(
+            self.math != "split" or (k == 32 and self.wave[0] == _INSTRUCTION_M),
+            "with `math: split`, the block's k must be 32 and the wave's m 64",
+        )
+        require(
+            not self.realigns or (self.element_bytes == 2 and k == 64),
+            "`unaligned: realign` needs 16-bit types and a block whose k is 64",
+        )
+        require(
+            self.pingpong or 4 * m * n <= self._ring_bytes,
+            "the stages must hold the block's sums, for a cluster to add them up: add stages",
+        )
         self.require_registers(self._live_sums, most=self._registers - 40)
 
     @property
     def pingpong(self) -> bool:
         return self.schedule == "pingpong"
+
+    @property
+    def realigns(self) -> bool:
+        return self.unaligned == "realign"
 
     @property
     def k_major_only(self) -> bool:
@@ -102,8 +130,11 @@ class WgmmaTile(Tile):
 
     @property
     def _ring_bytes(self) -> int:
-        planes = 3 if self.math == "split" else 1
-        return self.stages * planes * (self.block[0] + self._stored_n) * self._line_bytes
+        """Of split float32, a stage holds a as it is, and three planes of b."""
+        a, b = (2, 3) if self.math == "split" else (1, 1)
+        m, n, k = self.block
+        overhangs = 16 * k * (m // 64 + -(-n // 64)) if self.realigns else 0
+        return self.stages * ((a * m + b * self._stored_n) * self._line_bytes + overhangs)
 
     @property
     def _promotes(self) -> bool:
@@ -119,38 +150,78 @@ class WgmmaTile(Tile):
 
     @property
     def _live_sums(self) -> int:
-        return self._sums + (self.wave[1] // 2 if self._promotes else 0)
-
-    @property
-    def _slab_columns(self) -> int:
-        """As wide as the registers allow: the epilogue holds a slab, its c, and their addresses."""
-        widest = 64 if self._sums + 104 <= self._registers else 32
-        return next(width for width in (widest, 32, 16) if width <= self.block[1])
+        parts_of_a = 24 if self.math == "split" else 0
+        return self._sums + (self.wave[1] // 2 if self._promotes else 0) + parts_of_a
 
     @property
     def _slab_bytes(self) -> int:
         """Of one buffer for each consumer warp."""
-        return self.consumers * 4 * _SLAB_ROWS * self._slab_columns * 2
+        return self.consumers * 4 * _SLAB_BYTES
 
     @property
     def _slab_buffers(self) -> int:
-        """Enough to hold a whole tile, if the stages leave the room."""
-        whole = self.wave[0] // _INSTRUCTION_M * -(-self.block[1] // self._slab_columns)
+        """Enough to hold a whole float32 tile, if the stages leave the room."""
+        whole = self.wave[0] // _INSTRUCTION_M * -(-self.block[1] // 32)
         limit = min(architecture.shared_bytes for architecture in self.hardware)
         limit = (limit + _RESERVED_BYTES) // self.blocks_per_sm - _RESERVED_BYTES
         room = (limit - self._ring_bytes - _CONTROL_BYTES) // self._slab_bytes
-        return max(1, min(max(whole, 2), room))
+        return max(1, min(whole, room, 8))
+
+    @property
+    def _forms(self) -> list[tuple[str, str]]:
+        """The pairs of operand types that the instruction is needed for."""
+        if self.math == "split":
+            return [("bfloat16", "bfloat16")]
+        if self._promotes:
+            return list(itertools.product(self.types, repeat=2))
+        return [(name, name) for name in self.types]
 
     def members(self) -> list[str]:
-        stage = Stage(
-            self.types, self.math, self.block[0], self.block[1], self._stored_n, self._line_bytes
+        form = "".join(
+            f"a == DType::{ELEMENTS[a].enumerator} && b == DType::{ELEMENTS[b].enumerator}"
+            f" ? {index} : "
+            for index, (a, b) in enumerate(self._forms[:-1])
         )
         return [
             f"using Sum = {'int32_t' if self.types == ('int8',) else 'float'};",
             *constants(kWaveM=self.wave[0], kPingpong=self.pingpong, kPromotes=self._promotes),
             *constants(kElementBytes=self._stored_bytes, kStoredN=self._stored_n),
-            *constants(kSlabColumns=self._slab_columns, kSlabBuffers=self._slab_buffers),
-            *constants(kKMajorOnly=self.k_major_only),
-            *stage.form_function(),
-            *stage.issue_function(),
+            *constants(kSlabBuffers=self._slab_buffers, kKMajorOnly=self.k_major_only),
+            *constants(kForms=len(self._forms), kRealigns=self.realigns),
+            "static TILEGEMM_DEVICE int form_of(DType a, DType b) {",
+            f"  return {form}{len(self._forms) - 1};",
+            "}",
+            "template <int kForm, bool kTransposeA, bool kTransposeB>",
+            "static TILEGEMM_DEVICE void wgmma(Sum* d, auto a, uint64_t b, bool accumulate) {",
+            *(
+                f"  if constexpr (kForm == {index}) {self._instruction(*types)}"
+                for index, types in enumerate(self._forms)
+            ),
+            "}",
         ]
+
+    def _instruction(self, a: str, b: str) -> str:
+        """The inline assembly for d = a * b, or d += a * b."""
+        n = self.wave[1]
+        count = n // 2
+        sums, constraint = ("s32", "+r") if a == "int8" else ("f32", "+f")
+        name = (
+            f"wgmma.mma_async.sync.aligned.m64n{n}k{_INSTRUCTION_K_BYTES // self._stored_bytes}"
+            f".{sums}.{_PTX_TYPES[a]}.{_PTX_TYPES[b]}"
+        )
+        # The inputs follow the sums: b, whether to accumulate, the transposes, and a.
+        b_at, accumulate, transpose_a, transpose_b, *a_at = (f"%{count + i}" for i in range(8))
+        if self.math == "split":  # An a in registers can't be transposed.
+            a_inputs = [f'"r"(a[{index}])' for index in range(4)]
+            operands = [f"{{{', '.join(a_at)}}}", b_at, "p, 1, 1", transpose_b]
+        else:
+            a_inputs = ['"l"(a)']
+            operands = [a_at[0], b_at, "p" if a == "int8" else "p, 1, 1"]
+            operands += [] if self.k_major_only else [transpose_a, transpose_b]
+        registers = ", ".join(f"%{index}" for index in range(count))
+        outputs = ", ".join(f'"{constraint}"(d[{index}])' for index in range(count))
+        return (
+            f'asm volatile("{{.reg .pred p; setp.ne.b32 p, {accumulate}, 0; {name} '
+            f'{{{registers}}}, {", ".join(operands)};}}" : {outputs} : "l"(b), "r"(int(accumulate)), '
+            f'"n"(int(kTransposeA)), "n"(int(kTransposeB)), {", ".join(a_inputs)});'
+        )

@@ -1,0 +1,241 @@
+// The warps of the wgmma kernel that multiply. wgmma_kernel.cuh has the protocol.
+#pragma once
+
+#include "cuda/arch/tma.h"
+#include "cuda/arch/wgmma.h"
+#include "cuda/wgmma_epilogue.cuh"
+#include "cuda/wgmma_instructions.cuh"
+#include "cuda/wgmma_layout.cuh"
+#include "cuda/wgmma_strays.cuh"
+
+namespace tilegemm::detail {
+
+template <class Layout>
+class WgmmaConsumer {
+  using Sum = typename Layout::Sum;
+  using Sums = typename Layout::Sums;
+  static constexpr int kFragment = Layout::kBlockN / 2;
+  static constexpr int kTileThreads = Layout::kTileWarps * arch::kWaveSize;
+
+ public:
+  TILEGEMM_DEVICE WgmmaConsumer(const WgmmaParams& params, uint32_t warp, ClusterPlace place)
+      : launch_(params.launch),
+        place_(place),
+        warp_(warp),
+        consumer_(warp / kWarpgroupWarps),
+        first_row_(Layout::kPingpong ? 0 : consumer_ * Layout::kWaveM),
+        epilogue_(params, warp, warp_row()) {
+    // Lane r tells block r of the cluster that a stage is free, if that block loads into it.
+    const int lane = sm90::fresh_lane_index();
+    releases_ = (place.blocks_in_row(launch_) | place.blocks_in_column(launch_)) >> lane & 1;
+    first_empty_ = sm90::address_in_block(Layout::empty(0).address, releases_ ? lane : 0);
+  }
+
+  TILEGEMM_DEVICE void run() {
+    Sums sums = {};  // Out here, or ptxas keeps a second set for the first wgmma to overwrite.
+    typename Layout::Slot slot;
+    arch::wait_for_prior_kernel();
+    for (uint32_t count = 0;; ++count, slot.advance()) {
+      const Task& task = Layout::await_task(slot);
+      const int steps = sm90::uniform(task.steps);
+      if (steps == kNoMoreTasks) break;
+
+      if (Layout::kPingpong && count % 2 != consumer_) {
+        position_.skip(steps);
+      } else {
+        epilogue_.prefetch_c(task);
+        if (Layout::kPingpong && count > 0) Layout::turn(consumer_).wait((count - 1) / 2 % 2);
+        multiply(task, steps, sums);
+        const bool finishes = Layout::kPingpong || launch_.cluster_k == 1 || add_up_splits(sums);
+        if (launch_.epilogue.bias.data) Layout::bias_ready(count).wait(count / 2 % 2);
+        if (finishes) epilogue_.finish(task, Layout::bias(count), sums);
+      }
+      Layout::finish_task(slot);
+    }
+    // Shared memory must last until TMA and the cluster have read it.
+    epilogue_.drain();
+    if (!Layout::kPingpong && launch_.cluster_k > 1) sm90::wait_for_cluster();
+  }
+
+ private:
+  TILEGEMM_DEVICE void multiply(const Task& task, int steps, Sums& sums) {
+    if (Layout::kPromotes || steps == 0) sums = {};
+    with_form<0>(Layout::form_of(launch_.a.type, launch_.b.type), [&](auto form) {
+      with_major<Layout>(launch_.a_major, [&](auto a_major) {
+        with_major<Layout>(launch_.b_major, [&](auto b_major) {
+          if constexpr (Layout::kSplits) {
+            SplitInstructions<Layout, a_major(), b_major()> instructions(warp_row(), launch_);
+            promoting_loop(instructions, steps, sums);
+            instructions.flag_large_rows(task);
+          } else {
+            PlainInstructions<Layout, form(), a_major(), b_major()> instructions(first_row_);
+            if constexpr (Layout::kPromotes) {
+              promoting_loop(instructions, steps, sums);
+            } else {
+              chained_loop<a_major(), b_major()>(instructions, task, steps, sums);
+            }
+          }
+        });
+      });
+    });
+    if (Layout::kPingpong && sm90::elect_one()) Layout::turn(1 - consumer_).arrive();
+
+    // After the loops have joined: inside them, the compiler would give each its own accumulators.
+    if constexpr (!Layout::kPromotes) {
+      sm90::wait_for_wgmma<0>();
+      sm90::pin(sums);
+      if (steps > 0) release(position_.previous());
+    }
+  }
+
+  TILEGEMM_DEVICE int warp_row() const { return first_row_ + warp_ % kWarpgroupWarps * kSlabRows; }
+
+  // Keeps one stage's instructions in flight while it issues the next one's.
+  template <Major kAMajor, Major kBMajor, class Instructions>
+  TILEGEMM_DEVICE void chained_loop(const Instructions& instructions, const Task& task, int steps, Sums& sums) {
+    constexpr bool kCanEndGroup = kAMajor == Major::kMN && kBMajor == Major::kMN;
+    const bool is_cut = kCanEndGroup && launch_.groups.axis == Groups::Axis::kDepth;
+    const int cut_step = is_cut ? steps - 1 : -1;
+    const StrayLines<Layout, Side::kA, kAMajor> a(launch_, task);
+    const StrayLines<Layout, Side::kB, kBMajor> b(launch_, task);
+    uint32_t previous = 0;
+    TILEGEMM_NO_UNROLL
+    for (int step = 0; step < steps; ++step, position_.advance()) {
+      Layout::full(position_.index).wait(position_.phase);
+      if (kCanEndGroup && step == cut_step) clear_past_group(task);
+      if constexpr (Layout::kRealigns) {
+        if (launch_.a_strays || launch_.b_strays) realign(a, b);
+      }
+      sm90::fence_wgmma();
+      TILEGEMM_UNROLL
+      for (int repeat = 0; repeat < Layout::kRepeats; ++repeat) {
+        instructions.issue(&sums[repeat * kFragment], position_.index,
+                            repeat, step > 0);
+      }
+      sm90::commit_wgmma();
+      sm90::wait_for_wgmma<1>();
+      release(previous, step > 0);
+      previous = position_.index;
+    }
+  }
+
+  // Tensor cores truncate as they add. So each stage is summed apart, and added in float32.
+  template <class Instructions>
+  TILEGEMM_DEVICE void promoting_loop(Instructions& instructions, int steps, Sums& sums) {
+    TILEGEMM_NO_UNROLL
+    for (int step = 0; step < steps; ++step, position_.advance()) {
+      Layout::full(position_.index).wait(position_.phase);
+      TILEGEMM_UNROLL
+      for (int repeat = 0; repeat < Layout::kRepeats; ++repeat) {
+        Array<float, kFragment> part;
+        if constexpr (Layout::kSplits) instructions.split_a(position_.index);
+        sm90::fence_wgmma();
+        instructions.issue(&part[0], position_.index, repeat, false);
+        sm90::commit_wgmma();
+        sm90::wait_for_wgmma<0>();
+        sm90::pin(part);
+        if (repeat + 1 == Layout::kRepeats) release(position_.index);
+        TILEGEMM_UNROLL
+        for (int i = 0; i < kFragment; ++i) sums[repeat * kFragment + i] += part[i];
+      }
+    }
+  }
+
+  TILEGEMM_DEVICE void release(uint32_t stage, bool was_read = true) const {
+    sm90::arrive_in_cluster_if(releases_ && was_read, first_empty_ + 8 * stage);
+  }
+
+  // A group's last stage runs on into the next group's rows of K. Both operands are cleared there,
+  // since zero times a neighbour's NaN would still spoil the sum.
+  TILEGEMM_DEVICE void clear_past_group(const Task& task) const {
+    const int kept = uint32_t(task.depth) % Layout::kBlockK;
+    if (kept == 0) return;
+    const int thread = thread_in_tile();
+    const auto clear = [&]<class Operand>(Operand) {
+      char* const first_box =
+          arch::shared_memory() + position_.index * Layout::kStageBytes + Operand::kOffset;
+      TILEGEMM_NO_UNROLL
+      for (int byte = kept * Operand::template kLineBytes<Major::kMN> + 16 * thread;
+           byte < Operand::kSpanBytes; byte += 16 * kTileThreads) {
+        TILEGEMM_UNROLL
+        for (int box = 0; box < Operand::kSpans; ++box) {
+          *reinterpret_cast<Vector<int, 4>*>(first_box + box * Operand::kSpanBytes + byte) = {};
+        }
+      }
+    };
+    clear(typename Layout::A{});
+    clear(typename Layout::B{});
+    publish_stage();
+  }
+
+  TILEGEMM_DEVICE void realign(const auto& a, const auto& b) const {
+    if (launch_.a_strays) a.template realign<kTileThreads>(position_.index, thread_in_tile());
+    if (launch_.b_strays) b.template realign<kTileThreads>(position_.index, thread_in_tile());
+    publish_stage();
+  }
+
+  TILEGEMM_DEVICE int thread_in_tile() const {
+    return warp_ % Layout::kTileWarps * arch::kWaveSize + sm90::fresh_lane_index();
+  }
+
+  // After the tile's threads have written to a stage, and before wgmma reads it.
+  TILEGEMM_DEVICE void publish_stage() const {
+    sm90::fence_shared_writes();
+    sm90::sync_threads(Layout::kPingpong ? 1 + consumer_ : 1, kTileThreads);
+  }
+
+  // The cluster's blocks have each summed a part of K. They lay their sums out where the stages
+  // were, and share the warps' rows among them. Returns whether this block has this warp's total.
+  TILEGEMM_DEVICE bool add_up_splits(Sums& sums) const {
+    constexpr int kWarpBytes = sizeof(Sums) * arch::kWaveSize;
+    static_assert(Layout::kTileWarps * kWarpBytes <= Layout::kSlabsOffset || Layout::kPingpong);
+    const int offset = warp_ * kWarpBytes + 16 * sm90::fresh_lane_index();
+    sm90::sync_threads(1, kTileThreads);
+    TILEGEMM_UNROLL
+    for (int i = 0; i < Sums::kSize; i += 4) {
+      *reinterpret_cast<Vector<Sum, 4>*>(arch::shared_memory() + offset + 128 * i) = {
+          sums[i], sums[i + 1], sums[i + 2], sums[i + 3]};
+    }
+    sm90::arrive_at_cluster();
+    sm90::wait_for_cluster();
+
+    const bool is_mine = warp_ % launch_.cluster_k == place_.k;
+    if (is_mine) {
+      TILEGEMM_NO_UNROLL
+      for (int distance = 1; distance < launch_.cluster_k; ++distance) {
+        const int split = place_.k + distance - (place_.k + distance < launch_.cluster_k ? 0 : launch_.cluster_k);
+        const uint32_t theirs =
+            sm90::address_in_block(Layout::address(offset), place_.rank_of_split(launch_, split));
+        TILEGEMM_UNROLL
+        for (int i = 0; i < Sums::kSize; i += 4) {
+          const auto part = bit_cast<Array<Sum, 4>>(sm90::load_from_cluster(theirs + 128 * i));
+          TILEGEMM_UNROLL
+          for (int j = 0; j < 4; ++j) sums[i + j] = multiply_add(Sum{1}, part[j], sums[i + j]);
+        }
+      }
+    }
+    sm90::arrive_at_cluster();
+    return is_mine;
+  }
+
+  // Calls body with `form` as a constant.
+  template <int kForm, class Body>
+  static TILEGEMM_DEVICE void with_form(int form, Body body) {
+    if constexpr (kForm + 1 < Layout::kForms) {
+      if (form != kForm) return with_form<kForm + 1>(form, body);
+    }
+    body(std::integral_constant<int, kForm>{});
+  }
+
+  const Launch& launch_;
+  const ClusterPlace place_;
+  const uint32_t warp_;
+  const uint32_t consumer_;
+  const int first_row_;  // Of the warpgroup, in the tile.
+  WgmmaEpilogue<Layout> epilogue_;
+  typename Layout::Position position_;
+  bool releases_;
+  uint32_t first_empty_;
+};
+
+}  // namespace tilegemm::detail

@@ -1,0 +1,121 @@
+// The warp of the wgmma kernel that loads one operand. wgmma_kernel.cuh has the protocol.
+#pragma once
+
+#include "cuda/arch/tma.h"
+#include "cuda/wgmma_layout.cuh"
+#include "cuda/wgmma_strays.cuh"
+
+namespace tilegemm::detail {
+
+// The whole warp runs the loop, so that its state stays in the uniform registers that TMA reads:
+// a small tile leaves only a hundred clocks for each stage.
+template <class Layout, Side kSide>
+struct WgmmaProducer {
+  static constexpr bool kIsA = kSide == Side::kA;
+  using Operand = typename Layout::template Of<kSide>;
+
+  static TILEGEMM_DEVICE void run(const WgmmaParams& params, ClusterPlace place) {
+    const Launch& launch = params.launch;
+    const uint32_t sharers = kIsA ? place.blocks_in_row(launch) : place.blocks_in_column(launch);
+    with_major<Layout>(kIsA ? launch.a_major : launch.b_major, [&](auto major) {
+      if constexpr (Layout::kRealigns) {
+        if (kIsA ? launch.a_strays : launch.b_strays) return copy_tasks<major()>(launch);
+      }
+      (kIsA ? launch.cluster_n : launch.cluster_m) > 1
+          ? load_tasks<major(), true>(params, kIsA ? place.n : place.m, sharers)
+          : load_tasks<major(), false>(params, 0, 0);
+    });
+  }
+
+  template <Major kMajor, bool kShared>
+  static TILEGEMM_DEVICE void load_tasks(const WgmmaParams& params, int part, uint32_t sharers) {
+    constexpr bool kAlongK = kMajor == Major::kK;
+    constexpr int kBoxes = kAlongK ? 1 : Operand::kSpans;
+    const OperandLoad& load = kIsA ? params.a : params.b;
+    const int first_line = part * load.part_lines;
+    const uint32_t first_stage = Layout::address(Operand::kOffset + first_line * Operand::template kLineBytes<kMajor>);
+
+    typename Layout::Position position;
+    bool waited = false;
+    for (typename Layout::Slot slot;; slot.advance()) {
+      const Task& task = Layout::await_task(slot);
+      const int steps = sm90::uniform(task.steps);
+      if (steps == kNoMoreTasks) break;
+      const int first = sm90::uniform(kIsA ? task.row : task.column) + (kAlongK ? first_line : 0);
+      const int inner = load.varies_inner ? sm90::uniform(task.inner) : 0;
+      const int outer = load.varies_outer ? sm90::uniform(task.outer) : 0;
+      int k = sm90::uniform(task.k_begin) + (kAlongK ? 0 : first_line);
+      Layout::finish_task(slot);
+
+      // Calls copy(offset in the stage, coordinates) for each box of the stage at `k`.
+      const auto for_each_box = [&](int k, auto copy) {
+        TILEGEMM_UNROLL
+        for (int index = 0; index < Operand::kPlanes * kBoxes; ++index) {
+          const int plane = index / kBoxes, box = index % kBoxes;
+          copy(plane * Operand::kPlaneBytes + box * Operand::kSpanBytes,
+               Array<int, 5>{kAlongK ? k : first + box * Operand::kSpan, kAlongK ? first : k, inner, outer, plane});
+        }
+      };
+      if (!waited) {
+        TILEGEMM_NO_UNROLL
+        for (int step = 0; step < smaller(steps, params.prefetched_steps); ++step) {
+          if (sm90::elect_one()) {
+            for_each_box(k + step * Layout::kBlockK,
+                         [&](int, Array<int, 5> at) { sm90::prefetch_box(&load.map, at); });
+          }
+        }
+        arch::wait_for_prior_kernel();
+        waited = true;
+      }
+
+      TILEGEMM_NO_UNROLL
+      for (int step = 0; step < steps; ++step, k += Layout::kBlockK, position.advance()) {
+        const sm90::Mbarrier full = Layout::full(position.index);
+        const uint32_t stage = first_stage + position.index * Layout::kStageBytes;
+        Layout::empty(position.index).wait(position.phase ^ 1);
+        if (sm90::elect_one()) {
+          full.arrive_expecting(load.stage_bytes);
+          for_each_box(k, [&](int offset, Array<int, 5> at) {
+            kShared ? sm90::load_box_to_all(stage + offset, &load.map, at, full, sharers)
+                    : sm90::load_box(stage + offset, &load.map, at, full);
+          });
+        }
+      }
+    }
+
+    // A block must outlive the others' arrivals at its barriers.
+    if constexpr (kShared) {
+      TILEGEMM_NO_UNROLL
+      for (int stage = 0; stage < Layout::kStages; ++stage, position.advance()) {
+        Layout::empty(position.index).wait(position.phase ^ 1);
+      }
+    }
+  }
+
+  template <Major kMajor>
+  static TILEGEMM_DEVICE void copy_tasks(const Launch& launch) {
+    typename Layout::Position position;
+    for (typename Layout::Slot slot;; slot.advance()) {
+      const Task& task = Layout::await_task(slot);
+      const int steps = sm90::uniform(task.steps);
+      if (steps == kNoMoreTasks) break;
+      StrayLines<Layout, kSide, kMajor> lines(launch, task);
+      Layout::finish_task(slot);
+      arch::wait_for_prior_kernel();
+
+      TILEGEMM_NO_UNROLL
+      for (int step = 0; step < steps; ++step, position.advance()) {
+        const sm90::Mbarrier full = Layout::full(position.index);
+        Layout::empty(position.index).wait(position.phase ^ 1);
+        lines.copy_next_step(position.index);
+        full.also_await_copies();
+        arch::sync_wave();
+        if (sm90::elect_one()) full.arrive();
+      }
+    }
+    arch::commit_copies();
+    arch::wait_for_copies<0>();
+  }
+};
+
+}  // namespace tilegemm::detail
