@@ -299,38 +299,22 @@ tiles:
   # TMA and wgmma: Hopper.
   - {name: wgmma_128x256, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
      block: [128, 256, 64], wave: [64, 256], stages: 4}
-  - {name: wgmma_128x224, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
-     block: [128, 224, 64], wave: [64, 224], stages: 4}
   - {name: wgmma_128x192, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
      block: [128, 192, 64], wave: [64, 192], stages: 4}
   - {name: wgmma_128x160, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
      block: [128, 160, 64], wave: [64, 160], stages: 4}
-  - {name: wgmma_128x144, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
-     block: [128, 144, 64], wave: [64, 144], stages: 4}
   - {name: wgmma_128x128, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
      block: [128, 128, 64], wave: [64, 128], stages: 6}
   - {name: wgmma_128x112, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
      block: [128, 112, 64], wave: [64, 112], stages: 6}
-  - {name: wgmma_128x96, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
-     block: [128, 96, 64], wave: [64, 96], stages: 6}
   - {name: wgmma_128x64, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
      block: [128, 64, 64], wave: [64, 64], stages: 8}
-  - {name: wgmma_128x32, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
-     block: [128, 32, 64], wave: [64, 32], stages: 10}
-  - {name: wgmma_128x16, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
-     block: [128, 16, 64], wave: [64, 16], stages: 11}
   - {name: wgmma_256x128, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
      block: [256, 128, 64], wave: [128, 128], stages: 4}
-  - {name: wgmma_256x64, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
-     block: [256, 64, 64], wave: [128, 64], stages: 5}
   - {name: wgmma_192x192, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
      block: [192, 192, 64], wave: [64, 192], stages: 4}
-  - {name: wgmma_192x128, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
-     block: [192, 128, 64], wave: [64, 128], stages: 5}
   - {name: wgmma_64x192, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
      block: [64, 192, 64], wave: [64, 192], stages: 6}
-  - {name: wgmma_64x128, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
-     block: [64, 128, 64], wave: [64, 128], stages: 8}
   - {name: wgmma_64x96, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
      block: [64, 96, 64], wave: [64, 96], stages: 8}
   - {name: wgmma_64x64, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
@@ -349,26 +333,22 @@ tiles:
      block: [64, 16, 64], wave: [64, 16], stages: 8, blocks_per_sm: 2, unaligned: realign}
   - {name: wgmma_pingpong_128x128, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
      block: [128, 128, 64], wave: [128, 128], stages: 6, schedule: pingpong}
-  - {name: wgmma_pingpong_128x128_s5, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
-     block: [128, 128, 64], wave: [128, 128], stages: 5, schedule: pingpong}
   - {name: wgmma_pingpong_128x192, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
      block: [128, 192, 64], wave: [128, 192], stages: 4, schedule: pingpong}
   - {name: wgmma_pingpong_64x256, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
      block: [64, 256, 64], wave: [64, 256], stages: 4, schedule: pingpong}
-  - {name: wgmma_pingpong_64x128, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
-     block: [64, 128, 64], wave: [64, 128], stages: 6, schedule: pingpong}
   - {name: wgmma_pingpong_64x64, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
      block: [64, 64, 64], wave: [64, 64], stages: 12, schedule: pingpong}
-  - {name: wgmma_i8_128x256, family: wgmma, architectures: [sm_90], types: [int8],
-     block: [128, 256, 128], wave: [64, 256], stages: 4}
+  - {name: wgmma_i8_128x192, family: wgmma, architectures: [sm_90], types: [int8],
+     block: [128, 192, 128], wave: [64, 192], stages: 5}
+  - {name: wgmma_i8_128x128, family: wgmma, architectures: [sm_90], types: [int8],
+     block: [128, 128, 128], wave: [128, 128], stages: 6, schedule: pingpong}
   - {name: wgmma_f8_128x128, family: wgmma, architectures: [sm_90], types: [float8_e4m3fn, float8_e5m2],
      block: [128, 128, 128], wave: [64, 128], stages: 6}
   - {name: wgmma_f8_128x176, family: wgmma, architectures: [sm_90], types: [float8_e4m3fn, float8_e5m2],
      block: [128, 176, 128], wave: [64, 176], stages: 5}
   - {name: wgmma_f8_256x128, family: wgmma, architectures: [sm_90], types: [float8_e4m3fn, float8_e5m2],
      block: [256, 128, 128], wave: [128, 128], stages: 4}
-  - {name: wgmma_f8_192x112, family: wgmma, architectures: [sm_90], types: [float8_e4m3fn, float8_e5m2],
-     block: [192, 112, 128], wave: [64, 112], stages: 5}
   - {name: wgmma_tf32_128x256, family: wgmma, architectures: [sm_90], types: [float32],
      block: [128, 256, 32], wave: [64, 256], stages: 4, math: tf32}
   - {name: wgmma_tf32_128x128, family: wgmma, architectures: [sm_90], types: [float32],

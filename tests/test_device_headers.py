@@ -74,7 +74,9 @@ class Product(NamedTuple):
         m, n, k = self.shape
         tiles = map(shared_tile, self.types, (m, n, m), (k, k, n), self.layouts)
         # A c in shared memory takes several passes of a smaller tiling.
-        home, covered = ("Registers", f"{m}, {n}") if "held" in self.options else ("Shared", "32, 32")
+        home, covered = (
+            ("Registers", f"{m}, {n}") if "held" in self.options else ("Shared", "32, 32")
+        )
         max_bytes = next((option for option in self.options if option.isdigit()), 16)
         flags = f"{int('dynamic' in self.options)}, {int(self.transforms)}, {max_bytes}"
         return (

@@ -16,7 +16,11 @@ MUTATIONS = {
         "item.k_begin, item.rows}",
         "item.k_begin + 1, item.rows}",
     ),
-    "wrong mask on lines": ("kernels/pipeline.h", "step.row < lines_left_", "step.row + 1 < lines_left_"),
+    "wrong mask on lines": (
+        "kernels/pipeline.h",
+        "step.row < lines_left_",
+        "step.row + 1 < lines_left_",
+    ),
     "wrong mask on stores": ("kernels/run.h", "if (i < count) target", "if (i <= count) target"),
 }
 

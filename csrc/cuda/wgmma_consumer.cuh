@@ -92,7 +92,8 @@ class WgmmaConsumer {
 
   // Keeps one stage's instructions in flight while it issues the next one's.
   template <Major kAMajor, Major kBMajor, class Instructions>
-  TILEGEMM_DEVICE void chained_loop(const Instructions& instructions, const Task& task, int steps, Sums& sums) {
+  TILEGEMM_DEVICE void chained_loop(const Instructions& instructions, const Task& task, int steps,
+                                    Sums& sums) {
     constexpr bool kCanEndGroup = kAMajor == Major::kMN && kBMajor == Major::kMN;
     const bool is_cut = kCanEndGroup && launch_.groups.axis == Groups::Axis::kDepth;
     const int cut_step = is_cut ? steps - 1 : -1;
@@ -109,8 +110,7 @@ class WgmmaConsumer {
       sm90::fence_wgmma();
       TILEGEMM_UNROLL
       for (int repeat = 0; repeat < Layout::kRepeats; ++repeat) {
-        instructions.issue(&sums[repeat * kFragment], position_.index,
-                            repeat, step > 0);
+        instructions.issue(&sums[repeat * kFragment], position_.index, repeat, step > 0);
       }
       sm90::commit_wgmma();
       sm90::wait_for_wgmma<1>();
@@ -203,7 +203,8 @@ class WgmmaConsumer {
     if (is_mine) {
       TILEGEMM_NO_UNROLL
       for (int distance = 1; distance < launch_.cluster_k; ++distance) {
-        const int split = place_.k + distance - (place_.k + distance < launch_.cluster_k ? 0 : launch_.cluster_k);
+        const int split =
+            place_.k + distance - (place_.k + distance < launch_.cluster_k ? 0 : launch_.cluster_k);
         const uint32_t theirs =
             sm90::address_in_block(Layout::address(offset), place_.rank_of_split(launch_, split));
         TILEGEMM_UNROLL

@@ -30,10 +30,12 @@ struct Slab {
   TILEGEMM_DEVICE int column() const { return index % kAcross * kColumns; }
   TILEGEMM_DEVICE bool is_narrow() const { return kLastColumns && index % kAcross == kAcross - 1; }
   TILEGEMM_DEVICE int columns() const { return is_narrow() ? kLastColumns : kColumns; }
-  TILEGEMM_DEVICE int first_value() const { return (index / kAcross * Layout::kBlockN + column()) / 2; }
+  TILEGEMM_DEVICE int first_value() const {
+    return (index / kAcross * Layout::kBlockN + column()) / 2;
+  }
 
-  // Where its buffer has an element: in TMA's swizzle for lines of that length, except that a narrow
-  // slab's rows have none.
+  // Where its buffer has an element: in TMA's swizzle for lines of that length, except that a
+  // narrow slab's rows have none.
   template <bool kByColumn>
   TILEGEMM_DEVICE uint32_t offset(uint32_t row, uint32_t column) const {
     if (is_narrow() && !kByColumn) return kSize * (row * kLastColumns + column);
@@ -46,7 +48,8 @@ struct Slab {
   template <bool kByColumn>
   TILEGEMM_DEVICE char* step(uint32_t first, uint32_t down, uint32_t across) const {
     const uint32_t move = offset<kByColumn>(down, across), mixed = 0x70;
-    return arch::shared_memory() + (is_narrow() && !kByColumn ? first + move : (first ^ (move & mixed)) + (move & ~mixed));
+    return arch::shared_memory() +
+           (is_narrow() && !kByColumn ? first + move : (first ^ (move & mixed)) + (move & ~mixed));
   }
 };
 
@@ -70,7 +73,8 @@ class WgmmaEpilogue {
     if (!c.data || c.column_stride != 1) return;
     begin(task);
     TILEGEMM_NO_UNROLL
-    for (int row = lane_ % kSlabRows; row < smaller(rows_, int{Layout::kWaveM}); row += kInstructionM) {
+    for (int row = lane_ % kSlabRows; row < smaller(rows_, int{Layout::kWaveM});
+         row += kInstructionM) {
       const int size = size_of(c.type);
       const char* line = static_cast<const char*>(c.data) + size * offset_of(c, row, 0);
       TILEGEMM_NO_UNROLL
@@ -90,11 +94,13 @@ class WgmmaEpilogue {
       if (epilogue.d.type != DType::kInt32) {
         Values<float> values = convert_each<float>(sums);
         apply_formula(epilogue, *this, blank, values);
-        sums = bit_cast<Sums>(values);  // Frees the integers' registers for the floats.
-        return;
+      } else {
+        apply_formula(epilogue, *this, blank, sums);
       }
+      sums = {};  // Or the integers would keep their registers, beside the floats.
+    } else {
+      apply_formula(epilogue, *this, blank, sums);
     }
-    apply_formula(epilogue, *this, blank, sums);
   }
 
   TILEGEMM_DEVICE void drain() const { sm90::wait_for_store_reads<0>(); }
@@ -102,10 +108,11 @@ class WgmmaEpilogue {
   // Reads are clamped to the tile's part of the matrix. What lies outside it is never stored.
   TILEGEMM_DEVICE void scale(Values<float>& values, const Matrix& scale) const {
     const float* first = static_cast<const float*>(scale.data) + offset_of(scale, 0, 0);
-    for_each_line(values, scale.column_stride != 0,
-                  [&](int row) { return first[smaller(row, rows_ - 1) * scale.row_stride]; },
-                  [&](int column) { return first[smaller(column, columns_ - 1) * scale.column_stride]; },
-                  [](float value, float factor) { return multiply_add(factor, value, 0.0f); });
+    for_each_line(
+        values, scale.column_stride != 0,
+        [&](int row) { return first[smaller(row, rows_ - 1) * scale.row_stride]; },
+        [&](int column) { return first[smaller(column, columns_ - 1) * scale.column_stride]; },
+        [](float value, float factor) { return multiply_add(factor, value, 0.0f); });
   }
 
   template <class Value>
@@ -119,10 +126,11 @@ class WgmmaEpilogue {
   template <class Value>
   TILEGEMM_DEVICE void add_bias(Values<Value>& values, const Matrix& bias) const {
     const auto* staged = reinterpret_cast<const Vector<Value, 2>*>(bias_);
-    for_each_line(values, bias.column_stride != 0,
-                  [&](int row) { return reinterpret_cast<const Value*>(staged)[first_row_ + row]; },
-                  [&](uint32_t column) { return Vector<Value, 2>(staged[column / 2]).elements[column % 2]; },
-                  [](Value value, Value term) { return multiply_add(Value{1}, term, value); });
+    for_each_line(
+        values, bias.column_stride != 0,
+        [&](int row) { return reinterpret_cast<const Value*>(staged)[first_row_ + row]; },
+        [&](uint32_t column) { return Vector<Value, 2>(staged[column / 2]).elements[column % 2]; },
+        [](Value value, Value term) { return multiply_add(Value{1}, term, value); });
   }
 
   template <class Value>
@@ -217,7 +225,8 @@ class WgmmaEpilogue {
     const int lane = sm90::fresh_lane_index();
     const int rows = smaller(rows_ - slab.row(), int{kSlabRows});
     const int columns = smaller(columns_ - slab.column(), slab.columns());
-    const Stored* first = static_cast<const Stored*>(c.data) + offset_of(c, slab.row(), slab.column());
+    const Stored* first =
+        static_cast<const Stored*>(c.data) + offset_of(c, slab.row(), slab.column());
     if (c.column_stride == 1 && has_aligned_lines(c)) {
       const int column = lane % 8 * (16 / sizeof(Stored));
       const int bytes = smaller<int>(16, (columns - column) * int{sizeof(Stored)});
@@ -230,7 +239,8 @@ class WgmmaEpilogue {
         }
       }
     } else {
-      _Pragma("unroll 2") for (int index = lane; index < rows * Part::kColumns; index += arch::kWaveSize) {
+      _Pragma("unroll 2") for (int index = lane; index < rows * Part::kColumns;
+                               index += arch::kWaveSize) {
         const int row = uint32_t(index) / Part::kColumns, column = uint32_t(index) % Part::kColumns;
         if (column >= columns) continue;
         *reinterpret_cast<Stored*>(buffer + slab.template offset<false>(row, column)) =
@@ -242,18 +252,19 @@ class WgmmaEpilogue {
   template <class Stored, class Value, class Part>
   TILEGEMM_DEVICE void add_slab(Values<Value>& values, Value beta, Part slab) const {
     const int lane = sm90::fresh_lane_index();
-    const uint32_t first = buffer_at(slab.index % kBuffers) + first_offset<Stored, false>(slab, lane);
+    const uint32_t first =
+        buffer_at(slab.index % kBuffers) + first_offset<Stored, false>(slab, lane);
     TILEGEMM_UNROLL
     for (int column = 0; column < slab.columns(); column += 16) {
       Array<Stored, 8> square;
       if constexpr (sizeof(Stored) == 2) {
-        square = bit_cast<Array<Stored, 8>>(arch::ldmatrix<4, false>(
-            slab.template step<false>(first, 0, column)));
+        square = bit_cast<Array<Stored, 8>>(
+            arch::ldmatrix<4, false>(slab.template step<false>(first, 0, column)));
       } else {
         TILEGEMM_UNROLL
         for (int i = 0; i < 8; i += 2) {
-          const auto pair = *reinterpret_cast<const Vector<Stored, 2>*>(
-              slab.template step<false>(first, row_in_square(0, i), column + column_in_square(0, i)));
+          const auto pair = *reinterpret_cast<const Vector<Stored, 2>*>(slab.template step<false>(
+              first, row_in_square(0, i), column + column_in_square(0, i)));
           square[i] = pair.elements[0], square[i + 1] = pair.elements[1];
         }
       }
@@ -268,7 +279,8 @@ class WgmmaEpilogue {
   // Where a lane starts in a slab: at its first value, or at its line for ldmatrix and stmatrix.
   template <class Stored, bool kByColumn, class Part>
   static TILEGEMM_DEVICE uint32_t first_offset(Part slab, int lane) {
-    if (sizeof(Stored) == 4) return slab.template offset<kByColumn>(row_in_square(lane, 0), column_in_square(lane, 0));
+    if (sizeof(Stored) == 4)
+      return slab.template offset<kByColumn>(row_in_square(lane, 0), column_in_square(lane, 0));
     return kByColumn ? slab.template offset<true>(lane & 8, lane / 16 * 8 + lane % 8)
                      : slab.template offset<false>(lane % 16, lane / 16 * 8);
   }
@@ -307,7 +319,8 @@ class WgmmaEpilogue {
           if (known == index) put_slab<Stored, kByColumn>(values, Part{known}, buffer_at(0), lane);
         }
         arch::sync_wave();
-        copy_out<Stored, kByColumn>(matrix, Part{index}, arch::shared_memory() + buffer_at(0), lane);
+        copy_out<Stored, kByColumn>(matrix, Part{index}, arch::shared_memory() + buffer_at(0),
+                                    lane);
       }
     }
   }
@@ -320,7 +333,8 @@ class WgmmaEpilogue {
   }
 
   template <class Stored, bool kByColumn, class Value, class Part>
-  static TILEGEMM_DEVICE void put_slab(const Values<Value>& values, Part slab, uint32_t buffer, int lane) {
+  static TILEGEMM_DEVICE void put_slab(const Values<Value>& values, Part slab, uint32_t buffer,
+                                       int lane) {
     const uint32_t first = buffer + first_offset<Stored, kByColumn>(slab, lane);
     TILEGEMM_UNROLL
     for (int column = 0; column < slab.columns(); column += 16) {
@@ -334,7 +348,8 @@ class WgmmaEpilogue {
       } else {
         TILEGEMM_UNROLL
         for (int i = 0; i < 8; i += kByColumn ? 1 : 2) {
-          char* const address = slab.template step<kByColumn>(first, row_in_square(0, i), column + column_in_square(0, i));
+          char* const address = slab.template step<kByColumn>(first, row_in_square(0, i),
+                                                              column + column_in_square(0, i));
           if constexpr (kByColumn) {
             *reinterpret_cast<Stored*>(address) = square[i];
           } else {
@@ -347,14 +362,16 @@ class WgmmaEpilogue {
 
   // For lines that start anywhere: neighbouring lanes still store neighbouring elements.
   template <class Stored, bool kByColumn, class Part>
-  TILEGEMM_DEVICE void copy_out(const Matrix& matrix, Part slab, const char* buffer, int lane) const {
+  TILEGEMM_DEVICE void copy_out(const Matrix& matrix, Part slab, const char* buffer,
+                                int lane) const {
     constexpr int kBatch = 8;  // Loads in flight.
     const int rows = smaller(rows_ - slab.row(), int{kSlabRows});
     const int columns = smaller(columns_ - slab.column(), slab.columns());
     Stored* const first = static_cast<Stored*>(matrix.data) + split_ * params_.launch.split_stride +
                           offset_of(matrix, slab.row(), slab.column());
     if constexpr (!kByColumn) {
-      if (matrix.column_stride == 1) return copy_rows(first, matrix.row_stride, rows, columns, slab, buffer, lane);
+      if (matrix.column_stride == 1)
+        return copy_rows(first, matrix.row_stride, rows, columns, slab, buffer, lane);
     }
     // A lane has one place along the lines, and takes kBatch lines at a time.
     const int length = kByColumn ? rows : columns, lines = kByColumn ? columns : rows;
@@ -363,7 +380,8 @@ class WgmmaEpilogue {
     TILEGEMM_NO_UNROLL
     for (int along = lane % kLanes; along < length; along += kLanes) {
       TILEGEMM_NO_UNROLL
-      for (int line = lane / kLanes * kBatch; line < lines; line += arch::kWaveSize / kLanes * kBatch) {
+      for (int line = lane / kLanes * kBatch; line < lines;
+           line += arch::kWaveSize / kLanes * kBatch) {
         Array<Stored, kBatch> batch;
         TILEGEMM_UNROLL
         for (int i = 0; i < kBatch; ++i) {
@@ -371,7 +389,8 @@ class WgmmaEpilogue {
               buffer + (kByColumn ? slab.template offset<true>(along, line + i)
                                   : slab.template offset<false>(line + i, along)));
         }
-        Stored* address = first + line * line_stride + along * (kByColumn ? 1 : matrix.column_stride);
+        Stored* address =
+            first + line * line_stride + along * (kByColumn ? 1 : matrix.column_stride);
         TILEGEMM_UNROLL
         for (int i = 0; i < kBatch; ++i, address += line_stride) {
           if (line + i < lines) *address = batch[i];
@@ -380,15 +399,20 @@ class WgmmaEpilogue {
     }
   }
 
-  // Eight lanes take a row: each a chunk that is aligned in the matrix, and then an element of its ends.
+  // Eight lanes take a row: each a chunk that is aligned in the matrix, and then an element of its
+  // ends.
   template <class Stored, class Part>
   static TILEGEMM_DEVICE void copy_rows(Stored* first, int64_t row_stride, int rows, int columns,
                                         Part slab, const char* buffer, int lane) {
     constexpr int kLength = 16 / sizeof(Stored);
     const int place = lane % 8;
     _Pragma("unroll 2") for (int row = lane / 8; row < rows; row += 4) {
-      const auto staged = [&](int column) { return buffer + slab.template offset<false>(row, column); };
-      const auto chunk = [&](int index) { return *reinterpret_cast<const Chunk*>(staged(index * kLength)); };
+      const auto staged = [&](int column) {
+        return buffer + slab.template offset<false>(row, column);
+      };
+      const auto chunk = [&](int index) {
+        return *reinterpret_cast<const Chunk*>(staged(index * kLength));
+      };
       Stored* const line = first + row * row_stride;
       const int head = -reinterpret_cast<uintptr_t>(line) % 16 / sizeof(Stored);
       const int chunks = (columns + kLength - head) / kLength - 1;  // Or -1, in the shortest rows.
@@ -397,8 +421,10 @@ class WgmmaEpilogue {
             cut_chunk(chunk(place), chunk(head ? place + 1 : place), head * sizeof(Stored));
       }
       const int tail = head + chunks * kLength + place;
-      if (place < smaller(head, columns)) line[place] = *reinterpret_cast<const Stored*>(staged(place));
-      if (chunks >= 0 && tail < columns) line[tail] = *reinterpret_cast<const Stored*>(staged(tail));
+      if (place < smaller(head, columns))
+        line[place] = *reinterpret_cast<const Stored*>(staged(place));
+      if (chunks >= 0 && tail < columns)
+        line[tail] = *reinterpret_cast<const Stored*>(staged(tail));
     }
   }
 

@@ -19,8 +19,9 @@ class SharedOperand {
 
  public:
   TILEGEMM_DEVICE explicit SharedOperand(int first_row)
-      : first_(sm90::Descriptor::at(Layout::address(Operand::kOffset + first_row * Operand::kRowBytes),
-                                    kLineBytes, kAlongK ? 0 : Operand::kSpanBytes)) {
+      : first_(
+            sm90::Descriptor::at(Layout::address(Operand::kOffset + first_row * Operand::kRowBytes),
+                                 kLineBytes, kAlongK ? 0 : Operand::kSpanBytes)) {
     // As an opaque value, the compiler keeps it rather than rebuild it at every step.
     first_.low = sm90::uniform(first_.low);
   }
@@ -48,7 +49,8 @@ class PlainInstructions {
     TILEGEMM_UNROLL
     for (int k = 0; k < Layout::B::kRowBytes / kInstructionKBytes; ++k, accumulate = true) {
       Layout::template wgmma<kForm, kAMajor == Major::kMN, kBMajor == Major::kMN>(
-          fragment, a_.descriptor(stage, k, repeat * kInstructionM), b_.descriptor(stage, k), accumulate);
+          fragment, a_.descriptor(stage, k, repeat * kInstructionM), b_.descriptor(stage, k),
+          accumulate);
     }
   }
 
@@ -76,7 +78,8 @@ class SplitInstructions {
       Array<float, 8> values;
       TILEGEMM_UNROLL
       for (int i = 0; i < 8; i += 2) {
-        const int row = warp_row_ + row_in_square(lane_, i), k = 16 * square + column_in_square(lane_, i);
+        const int row = warp_row_ + row_in_square(lane_, i),
+                  k = 16 * square + column_in_square(lane_, i);
         if constexpr (kAMajor == Major::kK) {
           const auto pair = *reinterpret_cast<const Vector<float, 2>*>(a + offset_of(row, k));
           values[i] = pair.elements[0], values[i + 1] = pair.elements[1];
@@ -99,8 +102,8 @@ class SplitInstructions {
       TILEGEMM_UNROLL
       for (int square = 0; square < kSquares; ++square, accumulate = true) {
         Layout::template wgmma<0, false, kBMajor == Major::kMN>(
-            fragment, parts_[square][kTerms[term][0]], b_.descriptor(stage, square, 0, kTerms[term][1]),
-            accumulate);
+            fragment, parts_[square][kTerms[term][0]],
+            b_.descriptor(stage, square, 0, kTerms[term][1]), accumulate);
       }
     }
   }

@@ -86,11 +86,13 @@ struct WgmmaKernel {
   // The L2 cache never goes stale, so this is safe while the last kernel still writes them.
   static TILEGEMM_DEVICE void prefetch_operands(const WgmmaParams& params) {
     constexpr uint32_t kThreads = Layout::kConsumers * kWarpgroupThreads;
-    const uint32_t first = arch::block_index() * kThreads + arch::thread_index() - kWarpgroupThreads;
+    const uint32_t first =
+        arch::block_index() * kThreads + arch::thread_index() - kWarpgroupThreads;
     TILEGEMM_NO_UNROLL
     for (const Prefetch& prefetch : params.prefetches) {
       TILEGEMM_NO_UNROLL
-      for (uint32_t piece = first; piece < prefetch.pieces; piece += arch::block_count() * kThreads) {
+      for (uint32_t piece = first; piece < prefetch.pieces;
+           piece += arch::block_count() * kThreads) {
         const uint32_t line = piece / prefetch.pieces_per_line;
         sm90::prefetch_to_l2(prefetch.data + line * prefetch.line_stride +
                              (piece - line * prefetch.pieces_per_line) * prefetch.piece_bytes);
@@ -152,8 +154,10 @@ struct WgmmaKernel {
       with_type<float, Types::kUsual>(bias.type, [&](auto stored) {
         const auto* first = origin<const decltype(stored)>(bias, task) +
                             task.row * bias.row_stride + task.column * bias.column_stride;
-        _Pragma("unroll 2") for (int i = sm90::fresh_lane_index(); i < length; i += arch::kWaveSize) {
-          Layout::bias(count)[i] = convert<float>(first[i * (bias.row_stride + bias.column_stride)]);
+        _Pragma("unroll 2") for (int i = sm90::fresh_lane_index(); i < length;
+                                 i += arch::kWaveSize) {
+          Layout::bias(count)[i] =
+              convert<float>(first[i * (bias.row_stride + bias.column_stride)]);
         }
       });
       arch::sync_wave();
@@ -173,8 +177,10 @@ template <class Config>
 void launch_wgmma(const Launch& launch, const Stream& stream) {
   static PreparedDevices prepared;
   WgmmaParams params;
-  fill_wgmma_params(params, launch, {Config::kBlockM, Config::kBlockN, Config::kBlockK, Config::kMath == Math::kTf32},
-                    stream.device);
+  fill_wgmma_params(
+      params, launch,
+      {Config::kBlockM, Config::kBlockN, Config::kBlockK, Config::kMath == Math::kTf32},
+      stream.device);
   launch_entry(reinterpret_cast<const void*>(&tilegemm_wgmma<Config>), prepared,
                {launch.blocks, Config::kThreads, Config::kSharedBytes,
                 launch.cluster_m * launch.cluster_n * launch.cluster_k},

@@ -84,7 +84,8 @@ struct RingPosition {
 };
 
 // An operand's part of a stage: planes of lines, as TMA writes them and wgmma reads them.
-template <int kExtent_, int kStoredExtent, int kDepth, int kElementBytes, int kPlanes_, int kOffset_>
+template <int kExtent_, int kStoredExtent, int kDepth, int kElementBytes, int kPlanes_,
+          int kOffset_>
 struct StagedOperand {
   static constexpr int kExtent = kExtent_;
   static constexpr int kPlanes = kPlanes_;
@@ -120,8 +121,8 @@ struct WgmmaLayout : Config {
 
   // The producer gives up registers only where the consumers need more than an even share.
   static constexpr bool kTradesRegisters = kConsumers > 1;
-  static constexpr int kProducerRegisters = kConsumers == 2 ? 40 : 32;
-  static constexpr int kConsumerRegisters = kConsumers == 2 ? 232 : 160;
+  static constexpr int kProducerRegisters = kConsumers == 2 ? 40 : 56;
+  static constexpr int kConsumerRegisters = kConsumers == 2 ? 232 : 152;
 
   // Shared memory: the stages, each warp's slab buffers, two tiles' bias, tasks and barriers.
   // Of split float32, b comes packed as three planes of bfloat16, and the consumers split a.

@@ -46,7 +46,8 @@ void encode(CUtensorMap& map, const MapRequest& request, int device) {
   // An axis that broadcasts has extent 1, and the kernel stays at its coordinate 0.
   const int64_t steps[] = {matrix.row_stride, matrix.inner_stride, matrix.outer_stride,
                            request.plane_stride};
-  const int64_t counts[] = {request.count, request.batch.inner, request.batch.outer, request.planes};
+  const int64_t counts[] = {request.count, request.batch.inner, request.batch.outer,
+                            request.planes};
   cuuint64_t extents[5] = {cuuint64_t(request.length)}, strides[4];
   for (int axis = 0; axis < 4; ++axis) {
     extents[axis + 1] = steps[axis] ? counts[axis] : 1;
@@ -57,8 +58,8 @@ void encode(CUtensorMap& map, const MapRequest& request, int device) {
   const cuuint32_t dense[] = {1, 1, 1, 1, 1};
 
   const CUtensorMapDataType type = request.rounds_to_tf32 ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
-                                     : size == 4 ? CU_TENSOR_MAP_DATA_TYPE_UINT32
- : size == 2            ? CU_TENSOR_MAP_DATA_TYPE_UINT16
+                                   : size == 4            ? CU_TENSOR_MAP_DATA_TYPE_UINT32
+                                   : size == 2            ? CU_TENSOR_MAP_DATA_TYPE_UINT16
                                                           : CU_TENSOR_MAP_DATA_TYPE_UINT8;
   const int line_bytes = request.box_length * size;
   const CUtensorMapSwizzle swizzle = !request.swizzled   ? CU_TENSOR_MAP_SWIZZLE_NONE
@@ -67,7 +68,9 @@ void encode(CUtensorMap& map, const MapRequest& request, int device) {
                                                          : CU_TENSOR_MAP_SWIZZLE_32B;
   const auto attempt = [&] {
     return encoder(&map, type, 5, matrix.data, extents, strides, box, dense,
-                   CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, experiment() / 1000 % 10 ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                   CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+                   experiment() / 1000 % 10 ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B
+                                            : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
                    CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   };
   CUresult status = attempt();
@@ -120,8 +123,9 @@ Prefetch prefetch_of(const Matrix& matrix, Major major, int64_t extent, int64_t 
   const int size = size_of(matrix.type);
   const uint32_t piece = 128 >> experiment() / 100 % 10;
   const uint32_t pieces_per_line = ceil_div((k_major ? depth : extent) * size, piece);
-  return {static_cast<const char*>(matrix.data), (k_major ? matrix.row_stride : matrix.column_stride) * size,
-          pieces_per_line, uint32_t(pieces_per_line * (k_major ? extent : depth)), piece};
+  return {static_cast<const char*>(matrix.data),
+          (k_major ? matrix.row_stride : matrix.column_stride) * size, pieces_per_line,
+          uint32_t(pieces_per_line * (k_major ? extent : depth)), piece};
 }
 
 void describe_output(OutputStore& output, const Launch& launch, const WgmmaShape& shape,
@@ -159,7 +163,8 @@ void fill_wgmma_params(WgmmaParams& params, const Launch& launch, const WgmmaSha
   describe_output(params.pre_activation, launch, shape, launch.epilogue.pre_activation, device);
   params.prefetched_steps = experiment() / 10000;
   const int64_t budget = experiment() % 100 * 1000000;
-  const int64_t depth = smaller(launch.k, budget / ((launch.m + launch.n) * size_of(launch.a.type)) / 64 * 64);
+  const int64_t depth =
+      smaller(launch.k, budget / ((launch.m + launch.n) * size_of(launch.a.type)) / 64 * 64);
   params.prefetches[0] = prefetch_of(launch.a, launch.a_major, launch.m, depth);
   params.prefetches[1] = prefetch_of(transposed(launch.b), launch.b_major, launch.n, depth);
 }

@@ -33,7 +33,8 @@ struct WgmmaProducer {
     constexpr int kBoxes = kAlongK ? 1 : Operand::kSpans;
     const OperandLoad& load = kIsA ? params.a : params.b;
     const int first_line = part * load.part_lines;
-    const uint32_t first_stage = Layout::address(Operand::kOffset + first_line * Operand::template kLineBytes<kMajor>);
+    const uint32_t first_stage =
+        Layout::address(Operand::kOffset + first_line * Operand::template kLineBytes<kMajor>);
 
     typename Layout::Position position;
     bool waited = false;
@@ -53,7 +54,8 @@ struct WgmmaProducer {
         for (int index = 0; index < Operand::kPlanes * kBoxes; ++index) {
           const int plane = index / kBoxes, box = index % kBoxes;
           copy(plane * Operand::kPlaneBytes + box * Operand::kSpanBytes,
-               Array<int, 5>{kAlongK ? k : first + box * Operand::kSpan, kAlongK ? first : k, inner, outer, plane});
+               Array<int, 5>{kAlongK ? k : first + box * Operand::kSpan, kAlongK ? first : k, inner,
+                             outer, plane});
         }
       };
       if (!waited) {

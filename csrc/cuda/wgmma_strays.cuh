@@ -38,10 +38,11 @@ class StrayLines {
   TILEGEMM_DEVICE void copy_next_step(uint32_t stage) {
     char* const memory = arch::shared_memory() + stage * Layout::kStageBytes;
     const auto copy = [&](char* target, uint32_t line, int chunk) {
-      const uint32_t span = kAlongK ? 0 : line / Layout::kBlockK, index = line - span * Layout::kBlockK;
-      const int length = kAlongK          ? smaller(depth_, 2 * Layout::kBlockK)
+      const uint32_t span = kAlongK ? 0 : line / Layout::kBlockK,
+                     index = line - span * Layout::kBlockK;
+      const int length = kAlongK               ? smaller(depth_, 2 * Layout::kBlockK)
                          : int(index) < depth_ ? extent_ - int(span) * Operand::kSpan
-                                          : -Layout::kBlockK;
+                                               : -Layout::kBlockK;
       const uintptr_t start = first_ + index * line_stride_ + span * kLineBytes;
       const int bytes = length * kElementBytes + int(start % 16) - 16 * chunk;
       arch::copy_async<16>(target, reinterpret_cast<const char*>(start / 16 * 16) + 16 * chunk,
@@ -70,7 +71,9 @@ class StrayLines {
     const uint32_t mine = offset_of(first_line, chunk);
     const bool is_last = chunk == kChunks - 1;
     const uint32_t next = is_last ? kOverhangs + 16 * first_line : offset_of(first_line, chunk + 1);
-    const auto at = [&](uint32_t offset) -> Chunk& { return *reinterpret_cast<Chunk*>(memory + offset); };
+    const auto at = [&](uint32_t offset) -> Chunk& {
+      return *reinterpret_cast<Chunk*>(memory + offset);
+    };
 
     TILEGEMM_NO_UNROLL
     for (uint32_t done = 0; done < lines(); done += kBatch * kLinesAtOnce) {
@@ -79,7 +82,8 @@ class StrayLines {
       for (int i = 0; i < kBatch; ++i) {
         const uint32_t down = done + i * kLinesAtOnce;
         if (first_line + down >= lines()) continue;
-        chunks[i] = cut_chunk(at(mine + down * kLineBytes), at(next + down * (is_last ? 16 : kLineBytes)), shift);
+        chunks[i] = cut_chunk(at(mine + down * kLineBytes),
+                              at(next + down * (is_last ? 16 : kLineBytes)), shift);
       }
       arch::sync_wave();
       TILEGEMM_UNROLL

@@ -155,7 +155,8 @@ struct Convert {
     }
 
     // The target's rows are padded to whole runs.
-    BFloat16* target = origin<BFloat16>(pack.target, run) + run.row * pack.target.row_stride + run.column;
+    BFloat16* target =
+        origin<BFloat16>(pack.target, run) + run.row * pack.target.row_stride + run.column;
     const auto parts = split_into_parts(values);
     TILEGEMM_UNROLL
     for (int plane = 0; plane < 3; ++plane, target += pack.plane_stride) {

@@ -17,7 +17,7 @@ constexpr double kPackShare = 0.896;  // Of the peak bandwidth of memory, as are
 constexpr double kReadShare = 0.857;
 constexpr double kWriteShare = 0.773;
 constexpr double kPartialsShare = 1.02;
-constexpr double kSlowPackFactor = 1.16;  // For a transposition, a conversion or a transform.
+constexpr double kSlowPackFactor = 1.16;      // For a transposition, a conversion or a transform.
 constexpr double kCacheBytesPerClock = 37.5;  // For each multiprocessor, when all are loading.
 constexpr double kReduceLaunch = 4470;
 constexpr double kPartialLatency = 15.9;
@@ -93,7 +93,11 @@ int element_bytes(const Feed& feed) { return size_of(feed.type) * feed.planes; }
 class Model {
  public:
   Model(const Plan& plan, const Device& device)
-      : plan_(plan), s_(plan.signature), choice_(plan.choice), tile_(*choice_.tile), device_(device) {
+      : plan_(plan),
+        s_(plan.signature),
+        choice_(plan.choice),
+        tile_(*choice_.tile),
+        device_(device) {
     const Slice& slice = plan.slice;
     m_ = slice.m, n_ = slice.n, k_ = slice.k;
     matrices_ = double(slice.outer) * slice.inner;
@@ -137,7 +141,8 @@ class Model {
       if (!feed.packed) return 0.0;
       const bool only_moves = operand.major == feed.major && operand.resolved &&
                               (operand.type == feed.type || feed.planes > 1);
-      return memory(elements(operand, extent) * (size_of(operand.type) + element_bytes(feed)), kPackShare) *
+      return memory(elements(operand, extent) * (size_of(operand.type) + element_bytes(feed)),
+                    kPackShare) *
              (only_moves ? 1 : kSlowPackFactor);
     };
     if (!plan_.a.packed && !plan_.b.packed) return 0;
@@ -156,9 +161,11 @@ class Model {
   // Of the GEMM kernel, if it read and wrote everything once.
   double traffic() const {
     const double results = matrices_ * m_ * n_;
-    const double operands = elements(s_.a, m_) * element_bytes(plan_.a) + elements(s_.b, n_) * element_bytes(plan_.b);
+    const double operands =
+        elements(s_.a, m_) * element_bytes(plan_.a) + elements(s_.b, n_) * element_bytes(plan_.b);
     if (plan_.reduces) {
-      return memory(operands, kReadShare) + memory(results * splits_ * result_bytes_, kPartialsShare);
+      return memory(operands, kReadShare) +
+             memory(results * splits_ * result_bytes_, kPartialsShare);
     }
     return memory(operands + results * s_.c_bytes, kReadShare) +
            memory(results * result_bytes_ * s_.outputs, kWriteShare);
@@ -178,7 +185,8 @@ class Model {
   Occupancy occupancy() const {
     const double resident = resident_clusters(tile_, choice_.cluster_size(), device_);
     const double rounds = std::ceil(clusters_ / resident);
-    const double sharing = std::ceil(std::min(clusters_, resident) * tile_.blocks_per_sm / resident);
+    const double sharing =
+        std::ceil(std::min(clusters_, resident) * tile_.blocks_per_sm / resident);
     return {rounds, sharing};
   }
 
@@ -190,8 +198,9 @@ class Model {
 
   Lines lines(const Feed& feed, double extent, int block, int sharers) const {
     const bool along_k = feed.major == Major::kK;
-    const double count = feed.planes * (along_k ? std::min<double>(block, extent)
-                                                : tile_.block_k * std::ceil(std::min<double>(block, extent) / 64));
+    const double count =
+        feed.planes * (along_k ? std::min<double>(block, extent)
+                               : tile_.block_k * std::ceil(std::min<double>(block, extent) / 64));
     // The strides are not known here. Nearly always, they are those of a dense matrix.
     const int64_t pitch = int64_t(along_k ? k_ : extent) * size_of(feed.type);
     const bool straddles = (!feed.packed && pitch % 128 != 0 && pitch > 128) ||
@@ -214,8 +223,8 @@ class Model {
               (s_.activation != Transform::kNone) * kValueActivation;
     }
     const double values = tile_.block_m * tile_.block_n / (128.0 * consumers);
-    const double cluster_sum =
-        kClusterSum + values * (kValueShared * consumers + kValueGathered * (choice_.cluster_k - 1));
+    const double cluster_sum = kClusterSum + values * (kValueShared * consumers +
+                                                       kValueGathered * (choice_.cluster_k - 1));
     return kTileStart + values * value * (1 + kEpilogueCrowding * (consumers - 1)) +
            (choice_.cluster_k > 1) * cluster_sum;
   }
@@ -225,14 +234,17 @@ class Model {
     const int consumers = tile_.pingpong ? 1 : tile_.threads / 128 - 1;  // Of one tile.
     const int line_bytes = tile_.block_k * size_of(plan_.b.type);
     const bool in_cluster = choice_.cluster_size() > 1;
-    const bool promotes = tile_.math == Math::kSplit || (element_bytes(plan_.b) == 1 && s_.type != DType::kInt8);
+    const bool promotes =
+        tile_.math == Math::kSplit || (element_bytes(plan_.b) == 1 && s_.type != DType::kInt8);
 
     // An instruction takes n / 2 clocks, unless reading its operands takes longer.
     const double instructions = tile_.block_m / 64 * line_bytes / 32 * (plan_.b.planes > 1 ? 6 : 1);
     const double reading = 16 + tile_.block_n / 4.0;
-    const double math = instructions * (promotes ? kPromotionFactor : 1) *
-                        (kMathFactor * std::max(tile_.block_n / 2.0, reading) + kOperandReadFactor * reading);
-    const double busy = clusters_ * choice_.cluster_size() / (rounds * sharing * device_.multiprocessors);
+    const double math =
+        instructions * (promotes ? kPromotionFactor : 1) *
+        (kMathFactor * std::max(tile_.block_n / 2.0, reading) + kOperandReadFactor * reading);
+    const double busy =
+        clusters_ * choice_.cluster_size() / (rounds * sharing * device_.multiprocessors);
 
     const Lines a = lines(plan_.a, m_, tile_.block_m, choice_.cluster_n);
     const Lines b = lines(plan_.b, n_, tile_.block_n, choice_.cluster_m);
@@ -241,7 +253,8 @@ class Model {
     const double step =
         longest(sharing * math * (1 - kIdleGain * (1 - busy)),
                 sharing * (kLineRequest * requested + kLineArrival * (arriving - requested)),
-                kStep + kInstruction * instructions / consumers + (strays > 0) * kStrayStep + kStrayLine * strays,
+                kStep + kInstruction * instructions / consumers + (strays > 0) * kStrayStep +
+                    kStrayLine * strays,
                 (kLoadLatency + in_cluster * kClusterLatency) / tile_.stages);
 
     // An epilogue hides behind the other consumer's main loop, or the other block's.
@@ -249,9 +262,10 @@ class Model {
     const double pace = tile_.pingpong ? longest(loop, (loop + epilogue) / 2)
                         : sharing > 1  ? longest(loop, loop / 2 + epilogue)
                                        : loop + epilogue;
-    const double launch = kHopperLaunch + kThreadLaunch * tile_.threads + kFirstLine * requested + (strays > 0) * kStrayLaunch +
-                          (tile_.blocks_per_sm == sharing) * kSoleBlockLaunch +
-                          in_cluster * (kClusterLaunch + kClusterBlockLaunch * choice_.cluster_size());
+    const double launch =
+        kHopperLaunch + kThreadLaunch * tile_.threads + kFirstLine * requested +
+        (strays > 0) * kStrayLaunch + (tile_.blocks_per_sm == sharing) * kSoleBlockLaunch +
+        in_cluster * (kClusterLaunch + kClusterBlockLaunch * choice_.cluster_size());
     return launch + epilogue +
            longest((rounds - 1) * pace + loop, traffic(), cache_traffic(requested * line_bytes));
   }
@@ -268,18 +282,23 @@ class Model {
   double blocks() const {
     const auto [rounds, sharing] = occupancy();
     const auto load = [&](const OperandSignature& operand, const Feed& feed, double lines) {
-      const bool in_vectors = feed.packed || (operand.regular && (tile_.family != Family::kFma ||
-                                                                  operand.type == sum_type(s_.type)));
-      return lines * tile_.block_k * (in_vectors ? element_bytes(feed) * kBlockByteLoad : kBlockElementLoad);
+      const bool in_vectors =
+          feed.packed ||
+          (operand.regular && (tile_.family != Family::kFma || operand.type == sum_type(s_.type)));
+      return lines * tile_.block_k *
+             (in_vectors ? element_bytes(feed) * kBlockByteLoad : kBlockElementLoad);
     };
-    const double rows = std::min<double>(m_, tile_.block_m), columns = std::min<double>(n_, tile_.block_n);
+    const double rows = std::min<double>(m_, tile_.block_m),
+                 columns = std::min<double>(n_, tile_.block_n);
     const double outputs = tile_.block_m * tile_.block_n;
-    const double step = longest(sharing * outputs * tile_.block_k / multiply_adds_per_clock(),
-                                sharing * (load(s_.a, plan_.a, rows) + load(s_.b, plan_.b, columns)),
-                                kBlockLatency / std::max(1, tile_.stages - 1));
+    const double step =
+        longest(sharing * outputs * tile_.block_k / multiply_adds_per_clock(),
+                sharing * (load(s_.a, plan_.a, rows) + load(s_.b, plan_.b, columns)),
+                kBlockLatency / std::max(1, tile_.stages - 1));
     const double item = steps_ * step + kBlockStart + kBlockValueStore * outputs / tile_.threads;
-    return kBlockLaunch + longest(rounds * item, traffic(),
-                                  cache_traffic((rows + columns) * tile_.block_k * element_bytes(plan_.b)));
+    return kBlockLaunch +
+           longest(rounds * item, traffic(),
+                   cache_traffic((rows + columns) * tile_.block_k * element_bytes(plan_.b)));
   }
 
   // Here the block is a thread's or a wave's, and `clusters_` counts those.
@@ -289,7 +308,8 @@ class Model {
     const double outputs = tile_.block_m * tile_.block_n;
     const double resident_threads = tile_.threads * tile_.blocks_per_sm;
     if (tile_.block_k == 1) {
-      const double work = kThreadStart + steps_ * loads * kThreadElementLoad + outputs * kThreadElementStore;
+      const double work =
+          kThreadStart + steps_ * loads * kThreadElementLoad + outputs * kThreadElementStore;
       const double chain = steps_ * (kThreadStep + kThreadStepLoad * loads);
       return kSmallLaunch + longest(per_multiprocessor * work, traffic(),
                                     chain * std::ceil(per_multiprocessor / resident_threads));

@@ -107,7 +107,8 @@ class Execution {
       launch_clear(any_flag(), plan_.scratch.bytes - plan_.scratch.any_flag.offset, stream_);
       packed_a_ = packed_b_ = {};
     }
-    launch.a = feed(launch, launch.a, launch.m, plan_.a, plan_.scratch.a, launch.a_flags, packed_a_);
+    launch.a =
+        feed(launch, launch.a, launch.m, plan_.a, plan_.scratch.a, launch.a_flags, packed_a_);
     launch.b = transposed(feed(launch, transposed(launch.b), launch.n, plan_.b, plan_.scratch.b,
                                flags_of_b(), packed_b_));
     launch_packs({packs_, pack_count_}, stream_);

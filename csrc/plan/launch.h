@@ -84,8 +84,9 @@ struct SplitFlags {
 
   template <class Item>
   TILEGEMM_HOST_DEVICE int8_t& at(const Item& item, int64_t row, int64_t column) const {
-    return static_cast<int8_t*>(bytes.data)[item.outer * bytes.outer_stride + item.inner * bytes.inner_stride +
-                                            row * bytes.row_stride + column * bytes.column_stride];
+    return static_cast<int8_t*>(
+        bytes.data)[item.outer * bytes.outer_stride + item.inner * bytes.inner_stride +
+                    row * bytes.row_stride + column * bytes.column_stride];
   }
 
   template <class Item>

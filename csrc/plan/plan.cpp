@@ -40,7 +40,8 @@ Feed feed_of(const OperandSignature& operand, const Signature& signature, const 
 
   const bool realigns = tile.realigns && operand.contiguous && !signature.grouped() &&
                         choice.cluster_m * choice.cluster_n == 1;
-  const bool loadable = takes_any_strides || ((operand.regular || realigns) && operand.major == major);
+  const bool loadable =
+      takes_any_strides || ((operand.regular || realigns) && operand.major == major);
   const bool direct = loadable && operand.resolved && operand.type == type && !splits;
   return {.packed = !direct && signature.k > 0,
           .strays = direct && realigns && !operand.regular,
@@ -206,8 +207,8 @@ std::optional<Plan> make_plan(const Signature& original, const Choice& choice,
 
   // Where the reduce kernel runs anyway, it adds up the splits too.
   if (choice.cluster_k > 1 && plan.reduces) {
-    return make_plan(original,
-                     {&tile, choice.swap, choice.splits, choice.cluster_m, choice.cluster_n}, device);
+    return make_plan(
+        original, {&tile, choice.swap, choice.splits, choice.cluster_m, choice.cluster_n}, device);
   }
   plan.choice.splits = std::max<int64_t>(1, ceil_div(s.k, plan.split_depth));
   if (choice.cluster_k > 1) plan.choice.cluster_k = plan.choice.splits;

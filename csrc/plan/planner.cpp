@@ -118,12 +118,14 @@ class Search {
       if (swap && !can_swap(s_, tile)) continue;
       const int64_t tiles_m = ceil_div(swap ? s_.n : s_.m, tile.block_m);
       const int64_t tiles_n = ceil_div(swap ? s_.m : s_.n, tile.block_n);
-      constexpr int kClusters[][2] = {{1, 1}, {2, 1}, {1, 2}, {2, 2}, {4, 1}, {1, 4}, {2, 4}, {4, 2}};
+      constexpr int kClusters[][2] = {{1, 1}, {2, 1}, {1, 2}, {2, 2},
+                                      {4, 1}, {1, 4}, {2, 4}, {4, 2}};
       for (const auto [m, n] : kClusters) {
         const Choice choice{.tile = &tile, .swap = swap, .cluster_m = m, .cluster_n = n};
         if (m > std::max<int64_t>(1, tiles_m) || n > std::max<int64_t>(1, tiles_n)) continue;
         if (!add(choice) || !can_split(s_, tile)) continue;
-        add_splits(choice, double(ceil_div(tiles_m, m)) * ceil_div(tiles_n, n) * s_.outer * s_.inner);
+        add_splits(choice,
+                   double(ceil_div(tiles_m, m)) * ceil_div(tiles_n, n) * s_.outer * s_.inner);
       }
     }
   }

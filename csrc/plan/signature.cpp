@@ -34,8 +34,11 @@ OperandSignature operand_signature(const Matrix& matrix, int64_t extent, int64_t
 
 std::string to_key(const OperandSignature& operand) {
   return std::string(name_of(operand.type)) + (operand.major == Major::kK ? ",k" : ",mn") +
-         (operand.regular ? "" : operand.contiguous ? ",unaligned" : ",strided") + (operand.resolved ? "" : ",transformed") +
-         (operand.varies_outer ? ",outer" : "") + (operand.varies_inner ? ",inner" : "");
+         (operand.regular      ? ""
+          : operand.contiguous ? ",unaligned"
+                               : ",strided") +
+         (operand.resolved ? "" : ",transformed") + (operand.varies_outer ? ",outer" : "") +
+         (operand.varies_inner ? ",inner" : "");
 }
 
 }  // namespace

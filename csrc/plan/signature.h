@@ -23,8 +23,8 @@ struct OperandSignature {
   DType type;
   Major major;
   bool contiguous;  // Along `major`.
-  bool regular;   // A tensor-core kernel can load it where it is, along `major`.
-  bool resolved;  // No transform or lazy bit.
+  bool regular;     // A tensor-core kernel can load it where it is, along `major`.
+  bool resolved;    // No transform or lazy bit.
   bool varies_outer;
   bool varies_inner;
 

@@ -85,12 +85,12 @@ TILEGEMM_DEVICE void apply(Transform transform, Array<T, kCount>& values) {
   constexpr int kEnd = kFirst + 32 < kCount ? kFirst + 32 : kCount;
   switch (transform) {
     case Transform::kNone: break;
-#define TILEGEMM_CASE(enumerator, name, complex)                                \
-  case Transform::enumerator:                                                   \
-    if constexpr (complex || !kIsComplex<T>) {                                  \
-      TILEGEMM_UNROLL                                                           \
+#define TILEGEMM_CASE(enumerator, name, complex)                                   \
+  case Transform::enumerator:                                                      \
+    if constexpr (complex || !kIsComplex<T>) {                                     \
+      TILEGEMM_UNROLL                                                              \
       for (int i = kFirst; i < kEnd; ++i) values[i] = transforms::name(values[i]); \
-    }                                                                           \
+    }                                                                              \
     break;
       TILEGEMM_TRANSFORMS(TILEGEMM_CASE)
 #undef TILEGEMM_CASE

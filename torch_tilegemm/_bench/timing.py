@@ -68,7 +68,7 @@ def median_seconds(
     events: dict[str, list[tuple[torch.cuda.Event, torch.cuda.Event]]] = {n: [] for n in graphs}
     for name in _turns(list(graphs), 1 + _rounds(budget, round_seconds)):
         if flush:
-            _flush_buffer(device).sum()  # By reading: written lines would cost the contender.
+            flush_cache(device)
         events[name].append(_timed(graphs[name].replay))
     torch.cuda.synchronize()
     return {
@@ -76,6 +76,10 @@ def median_seconds(
         name: statistics.median(s.elapsed_time(e) for s, e in pairs[1:]) / 1e3 / calls[name]
         for name, pairs in events.items()
     }
+
+
+def flush_cache(device: torch.device) -> None:
+    _flush_buffer(device).sum()  # By reading: written lines would cost the next kernel.
 
 
 def host_seconds(

@@ -94,6 +94,14 @@ class Workload:
             stacks["offsets"] = (offsets,) * copies
         return [{name: stack[copy] for name, stack in stacks.items()} for copy in range(copies)]
 
+    def blank_inputs(self) -> Inputs:
+        """Laid out alike, on the CPU and never touched: enough for `explain`."""
+        inputs = {name: torch.empty(size, dtype=it) for name, (size, it) in self._sizes().items()}
+        for name, letter in zip("ab", self.shape.layout, strict=True):
+            if letter == "t":
+                inputs[name] = inputs[name].view(inputs[name].mT.shape).mT
+        return inputs
+
     def ours(self, tile: str | None = None) -> Expression:
         ops, options = torch.ops.tilegemm, self.options | {"tile": tile}
         if self.shape.grouped:

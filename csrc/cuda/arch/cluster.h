@@ -42,15 +42,20 @@ TILEGEMM_DEVICE Array<uint32_t, 4> load_from_cluster(uint32_t address) {
 }
 
 TILEGEMM_DEVICE void arrive_in_cluster_if(bool condition, uint32_t mbarrier) {
-  asm volatile("{.reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%0];}"
-               :
-               : "r"(mbarrier), "r"(int(condition))
-               : "memory");
+  asm volatile(
+      "{.reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%0];}"
+      :
+      : "r"(mbarrier), "r"(int(condition))
+      : "memory");
 }
 
 // The two halves of a barrier for every thread of the cluster that has not exited.
-TILEGEMM_DEVICE void arrive_at_cluster() { asm volatile("barrier.cluster.arrive.aligned;" ::: "memory"); }
-TILEGEMM_DEVICE void wait_for_cluster() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
+TILEGEMM_DEVICE void arrive_at_cluster() {
+  asm volatile("barrier.cluster.arrive.aligned;" ::: "memory");
+}
+TILEGEMM_DEVICE void wait_for_cluster() {
+  asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
+}
 
 // Both halves, without making earlier writes visible.
 TILEGEMM_DEVICE void sync_cluster_relaxed() {

@@ -26,7 +26,7 @@ TILEGEMM_DEVICE void load_box(uint32_t shared, const void* map, Array<int, 5> at
 
 // The same, to this address and barrier in each block of the cluster that `ranks` has a bit for.
 TILEGEMM_DEVICE void load_box_to_all(uint32_t shared, const void* map, Array<int, 5> at,
-                                      Mbarrier landed, uint16_t ranks) {
+                                     Mbarrier landed, uint16_t ranks) {
   asm volatile(
       "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
       ".multicast::cluster [%0], [%1, {%3, %4, %5, %6, %7}], [%2], %8;"

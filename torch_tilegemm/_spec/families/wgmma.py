@@ -142,7 +142,7 @@ class WgmmaTile(Tile):
 
     @property
     def _registers(self) -> int:
-        return {1: 256 // self.blocks_per_sm, 2: 232, 3: 160}[self.consumers]
+        return {1: 256 // self.blocks_per_sm, 2: 232, 3: 152}[self.consumers]
 
     @property
     def _sums(self) -> int:

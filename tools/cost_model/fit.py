@@ -1,0 +1,146 @@
+"""Fits the constants of csrc/plan/cost_model.cpp to the times from time_plans.py. Needs SciPy."""
+
+import argparse
+import collections
+import ctypes
+import json
+import re
+import statistics
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from offline import COST_MODEL, h100_planner
+from scipy.optimize import least_squares
+
+import torch_tilegemm
+from torch_tilegemm._bench.shapes import Shape
+from torch_tilegemm._bench.workload import Workload
+
+Vector = NDArray[np.float64]
+
+CONSTANT = re.compile(r"^constexpr double (k\w+) = ([\d.]+);", re.MULTILINE)
+
+# Follows the model's source, in which the constants have become variables.
+PROBE = """
+#undef predict_microseconds
+namespace tilegemm::detail {
+static std::vector<Plan> plans;
+double predict_microseconds(const Plan& plan, const Device&) { return plans.push_back(plan), 0; }
+extern "C" __attribute__((visibility("default"))) long predict(const double* values, double* times) {
+  std::copy_n(values, std::size(constants), constants);
+  for (const Plan& plan : plans) *times++ = fitted_microseconds(plan, query_device(0));
+  return plans.size();
+}
+}
+"""
+
+
+@dataclass
+class Timed:
+    shape: Shape
+    plans: list[str]
+    microseconds: Vector
+    stock: float | None
+
+
+def read(files: Sequence[Path]) -> list[Timed]:
+    """Only the plans that today's spec still has. A later timing of a shape replaces an earlier."""
+    rows = (json.loads(line) for file in files for line in file.read_text().splitlines())
+    built = {tile.name for tile in torch_tilegemm.tiles("cpu")}
+    timed = {}
+    for row in rows:
+        times = {name: it for name, it in row["plans"].items() if name.split("/")[0] in built}
+        shape = Shape(**row["shape"])
+        if times:
+            timed[str(shape)] = Timed(shape, [*times], np.array([*times.values()]), row["stock"])
+    return list(timed.values())
+
+
+def probe_source(model: str, count: int) -> str:
+    indices = iter(range(count))
+    variables = CONSTANT.sub(lambda it: f"double& {it[1]} = constants[{next(indices)}];", model)
+    return (
+        '#include "plan/cost_model.h"\n#define predict_microseconds fitted_microseconds\n'
+        f"static double constants[{count}];\n{variables}{PROBE}"
+    )
+
+
+def predictor(library: Path, timings: Sequence[Timed]) -> Callable[[Vector], list[Vector]]:
+    """Has the library record each timed plan, so that it can predict them all in one call."""
+    for timed in timings:
+        workload = Workload(timed.shape, torch.device("meta"))
+        arguments = workload.gemm_arguments(workload.blank_inputs())
+        for plan in timed.plans:
+            torch_tilegemm.explain(**arguments, tile=plan)
+    ends = np.cumsum([len(timed.plans) for timed in timings])
+    function = ctypes.CDLL(str(library)).predict
+
+    def predict(constants: Vector) -> list[Vector]:
+        times = np.empty(2 * ends[-1])
+        if function(constants.ctypes, times.ctypes) != ends[-1]:
+            raise RuntimeError("the planner no longer makes some of the timed plans")
+        return np.split(times, ends)[:-1]
+
+    return predict
+
+
+def fit(
+    timings: Sequence[Timed], predict: Callable[[Vector], list[Vector]], start: Vector
+) -> Vector:
+    """Least squares on logarithms. Most weight goes to the order of the plans that nearly win."""
+    weights = [(timed.microseconds.min() / timed.microseconds) ** 2 for timed in timings]
+
+    def residuals(steps: Vector) -> Vector:
+        parts = [0.15 * steps]  # A constant that no plan tests stays where it is.
+        for timed, weight, times in zip(
+            timings, weights, predict(start * np.exp(steps)), strict=True
+        ):
+            error = np.log(times / timed.microseconds)
+            parts.append(weight * (error - 0.7 * np.average(error, weights=weight)))
+        return np.concatenate(parts)
+
+    found = least_squares(residuals, 0 * start, loss="soft_l1", f_scale=0.05, max_nfev=15)
+    return np.asarray(start * np.exp(found.x))
+
+
+def report(title: str, timings: Sequence[Timed], predictions: Sequence[Vector]) -> None:
+    suites = collections.defaultdict(list)
+    for timed, times in zip(timings, predictions, strict=True):
+        chosen = timed.microseconds[times.argmin()]
+        suites[timed.shape.suite].append(timed.microseconds.min() / chosen)
+    print(f"{title}: the speed of the chosen plan over the best that was timed")
+    for suite, ratios in suites.items():
+        print(f"  {suite:16} {statistics.geometric_mean(ratios):.3f}, at worst {min(ratios):.2f}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("files", type=Path, nargs="+")
+    parser.add_argument("--write", action="store_true", help="put the constants in the source")
+    args = parser.parse_args()
+
+    model = COST_MODEL.read_text()
+    start = np.array([float(value) for _, value in CONSTANT.findall(model)])
+    with tempfile.TemporaryDirectory() as folder:
+        probe = Path(folder, "probe.cpp")
+        probe.write_text(probe_source(model, len(start)))
+        with h100_planner(Path(folder), probe) as library:
+            timings = read(args.files)
+            predict = predictor(library, timings)
+    report("before", timings, predict(start))
+    constants = fit(timings, predict, start)
+    report("after", timings, predict(constants))
+    if args.write:
+        texts = (np.format_float_positional(it, 3, fractional=False, trim="-") for it in constants)
+        COST_MODEL.write_text(
+            CONSTANT.sub(lambda it: f"constexpr double {it[1]} = {next(texts)};", model)
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,104 @@
+"""Times many plans for each shape, on a GPU, and writes what fit.py fits the cost model to."""
+
+import argparse
+import collections
+import contextlib
+import dataclasses
+import itertools
+import json
+import random
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import torch
+from tqdm import tqdm
+
+from torch_tilegemm._bench import shapes, timing
+from torch_tilegemm._bench.workload import Expression, Workload
+from torch_tilegemm._plans import Plan, candidates
+
+EVENT_MICROSECONDS = 2.5  # What an event adds to a graph, on an H100.
+TURN_MICROSECONDS = 150
+INPUT_BYTES = 1 << 30
+
+
+def sample(plans: Sequence[Plan], count: int) -> list[Plan]:
+    """Mostly the predicted best, but every tile: the fit must learn where the model is wrong."""
+    plausible = [p for p in plans if p.predicted_microseconds < 3 * plans[0].predicted_microseconds]
+    seen: collections.Counter[tuple[str | None, bool]] = collections.Counter()
+    generator, urgency = random.Random(0), {}
+    for rank, plan in enumerate(plausible):
+        kind = plan.tile, plan.copies_a or plan.copies_b
+        urgency[plan] = min(rank, 5 + 15 * seen[kind] + rank / 30, 1000 * generator.random() + 5)
+        seen[kind] += 1
+    return sorted(plausible, key=urgency.__getitem__)[:count]
+
+
+def microseconds(
+    workload: Workload, contenders: Mapping[str, Expression], estimate: float
+) -> dict[str, float]:
+    """From one graph for all the contenders, since making a graph takes longer than running it."""
+    calls = min(max(2, round(TURN_MICROSECONDS / estimate)), 8)
+    fitting = max(2, INPUT_BYTES // workload.input_bytes)
+    inputs = itertools.cycle(workload.make_inputs(min(fitting, len(contenders) * (calls + 1))))
+    events = {
+        name: [torch.cuda.Event(enable_timing=True, external=True) for _ in range(2)]
+        for name in contenders
+    }
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin()
+    for name, call in contenders.items():
+        call(**next(inputs))  # Brings the kernel's code into the caches.
+        events[name][0].record()
+        for _ in range(calls):
+            call(**next(inputs))
+        events[name][1].record()
+    graph.capture_end()
+
+    replays = []
+    for _ in range(2):
+        timing.flush_cache(workload.device)
+        graph.replay()
+        torch.cuda.synchronize()
+        replays.append({name: start.elapsed_time(end) for name, (start, end) in events.items()})
+    return {
+        name: round((1000 * min(each[name] for each in replays) - EVENT_MICROSECONDS) / calls, 3)
+        for name in contenders
+    }
+
+
+def time_shape(shape: shapes.Shape, most: int) -> dict[str, object]:
+    workload = Workload(shape, torch.device("cuda"))
+    with timing.timing_stream(workload.device), workload.stock_precision():
+        (inputs,) = workload.make_inputs(1)
+        plans = candidates(**workload.gemm_arguments(inputs))
+        estimate = plans[0].predicted_microseconds
+        plans = sample(plans, min(most, max(12, round(15_000 / estimate))))
+        peers = {}
+        for name, peer in workload.peers().items():
+            with contextlib.suppress(RuntimeError):
+                peer(**inputs)
+                peers[name] = peer
+        ours = {plan.plan: workload.ours(plan.plan) for plan in plans}
+        times = microseconds(workload, ours | peers, estimate)
+    return {
+        "shape": dataclasses.asdict(shape),
+        "plans": {name: times[name] for name in ours},
+        "stock": min((times[name] for name in peers), default=None),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("shapes", nargs="+", help="suites, MxNxK or CSV files, as for `bench`")
+    parser.add_argument("--plans", type=int, default=70, help="for each shape (%(default)s)")
+    parser.add_argument("--output", type=Path, required=True, help="a line of JSON for each shape")
+    args = parser.parse_args()
+    dense = [shape for shape in shapes.resolve(args.shapes, {}) if not shape.grouped]
+    with args.output.open("a") as file:
+        for shape in tqdm(dense, unit="shape", disable=None):
+            print(json.dumps(time_shape(shape, args.plans)), file=file, flush=True)
+
+
+if __name__ == "__main__":
+    main()
