@@ -342,7 +342,7 @@ tiles:
   - {name: wgmma_i8_128x192, family: wgmma, architectures: [sm_90], types: [int8],
      block: [128, 192, 128], wave: [64, 192], stages: 5}
   - {name: wgmma_i8_128x128, family: wgmma, architectures: [sm_90], types: [int8],
-     block: [128, 128, 128], wave: [128, 128], stages: 6, schedule: pingpong}
+     block: [128, 128, 128], wave: [64, 128], stages: 6}
   - {name: wgmma_f8_128x128, family: wgmma, architectures: [sm_90], types: [float8_e4m3fn, float8_e5m2],
      block: [128, 128, 128], wave: [64, 128], stages: 6}
   - {name: wgmma_f8_128x176, family: wgmma, architectures: [sm_90], types: [float8_e4m3fn, float8_e5m2],
@@ -353,17 +353,13 @@ tiles:
      block: [128, 256, 32], wave: [64, 256], stages: 4, math: tf32}
   - {name: wgmma_tf32_128x128, family: wgmma, architectures: [sm_90], types: [float32],
      block: [128, 128, 32], wave: [64, 128], stages: 6, math: tf32}
-  - {name: wgmma_split_128x128, family: wgmma, architectures: [sm_90], types: [float32],
-     block: [128, 128, 32], wave: [64, 128], stages: 4, math: split}
-  - {name: wgmma_split_128x160, family: wgmma, architectures: [sm_90], types: [float32],
-     block: [128, 160, 32], wave: [64, 160], stages: 3, math: split}
   - {name: wgmma_split_128x96, family: wgmma, architectures: [sm_90], types: [float32],
      block: [128, 96, 32], wave: [64, 96], stages: 4, math: split}
   - {name: wgmma_split_128x64, family: wgmma, architectures: [sm_90], types: [float32],
      block: [128, 64, 32], wave: [64, 64], stages: 6, math: split}
   - {name: wgmma_split_128x32, family: wgmma, architectures: [sm_90], types: [float32],
      block: [128, 32, 32], wave: [64, 32], stages: 8, math: split}
-  - {name: wgmma_split_128x128_s5, family: wgmma, architectures: [sm_90], types: [float32],
+  - {name: wgmma_split_128x128, family: wgmma, architectures: [sm_90], types: [float32],
      block: [128, 128, 32], wave: [64, 128], stages: 5, math: split}
 
   # MFMA and WMMA: AMD.

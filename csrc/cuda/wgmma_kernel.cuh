@@ -95,7 +95,7 @@ struct WgmmaKernel {
            piece += arch::block_count() * kThreads) {
         const uint32_t line = piece / prefetch.pieces_per_line;
         sm90::prefetch_to_l2(prefetch.data + line * prefetch.line_stride +
-                             (piece - line * prefetch.pieces_per_line) * prefetch.piece_bytes);
+                             (piece - line * prefetch.pieces_per_line) * kPrefetchBytes);
       }
     }
   }

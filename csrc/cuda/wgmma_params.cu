@@ -1,6 +1,5 @@
 #include "cuda/wgmma_params.h"
 
-#include <cstdlib>
 #include <stdexcept>
 #include <string>
 
@@ -8,8 +7,6 @@
 
 namespace tilegemm::detail {
 namespace {
-
-int experiment() { return getenv("TG_EXP") ? atoi(getenv("TG_EXP")) : 0; }
 
 // Lines of contiguous elements, as TMA sees a matrix.
 struct MapRequest {
@@ -68,9 +65,7 @@ void encode(CUtensorMap& map, const MapRequest& request, int device) {
                                                          : CU_TENSOR_MAP_SWIZZLE_32B;
   const auto attempt = [&] {
     return encoder(&map, type, 5, matrix.data, extents, strides, box, dense,
-                   CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-                   experiment() / 1000 % 10 ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B
-                                            : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                   CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
                    CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   };
   CUresult status = attempt();
@@ -118,14 +113,19 @@ void describe_operand(OperandLoad& load, const Launch& launch, const WgmmaShape&
          device);
 }
 
-Prefetch prefetch_of(const Matrix& matrix, Major major, int64_t extent, int64_t depth) {
-  const bool k_major = major == Major::kK;
+// `matrix` is extent x k: a, or the transpose of b.
+Prefetch prefetch_of(const Launch& launch, const Matrix& matrix, Major major, int64_t extent) {
+  // About what memory delivers while a kernel starts. More delays the first stages, on an H100.
+  constexpr int64_t kBytes = 3'000'000;
+  if (batch_of(launch).count() > 1) return {};
   const int size = size_of(matrix.type);
-  const uint32_t piece = 128 >> experiment() / 100 % 10;
-  const uint32_t pieces_per_line = ceil_div((k_major ? depth : extent) * size, piece);
-  return {static_cast<const char*>(matrix.data),
-          (k_major ? matrix.row_stride : matrix.column_stride) * size, pieces_per_line,
-          uint32_t(pieces_per_line * (k_major ? extent : depth)), piece};
+  const int64_t depth = smaller(launch.k, kBytes / ((launch.m + launch.n) * size) / 64 * 64);
+  const bool k_major = major == Major::kK;
+  const uint32_t pieces_per_line = ceil_div((k_major ? depth : extent) * size, kPrefetchBytes);
+  return {.data = static_cast<const char*>(matrix.data),
+          .line_stride = (k_major ? matrix.row_stride : matrix.column_stride) * size,
+          .pieces_per_line = pieces_per_line,
+          .pieces = uint32_t(pieces_per_line * (k_major ? extent : depth))};
 }
 
 void describe_output(OutputStore& output, const Launch& launch, const WgmmaShape& shape,
@@ -161,12 +161,8 @@ void fill_wgmma_params(WgmmaParams& params, const Launch& launch, const WgmmaSha
                    shape.block_n, launch.b_plane_stride, launch.cluster_m, launch.b_strays, device);
   describe_output(params.d, launch, shape, launch.epilogue.d, device);
   describe_output(params.pre_activation, launch, shape, launch.epilogue.pre_activation, device);
-  params.prefetched_steps = experiment() / 10000;
-  const int64_t budget = experiment() % 100 * 1000000;
-  const int64_t depth =
-      smaller(launch.k, budget / ((launch.m + launch.n) * size_of(launch.a.type)) / 64 * 64);
-  params.prefetches[0] = prefetch_of(launch.a, launch.a_major, launch.m, depth);
-  params.prefetches[1] = prefetch_of(transposed(launch.b), launch.b_major, launch.n, depth);
+  params.prefetches[0] = prefetch_of(launch, launch.a, launch.a_major, launch.m);
+  params.prefetches[1] = prefetch_of(launch, transposed(launch.b), launch.b_major, launch.n);
 }
 
 }  // namespace tilegemm::detail

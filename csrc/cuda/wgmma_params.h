@@ -28,8 +28,8 @@ struct Prefetch {
   int64_t line_stride;
   uint32_t pieces_per_line;
   uint32_t pieces;
-  uint32_t piece_bytes;
 };
+inline constexpr int kPrefetchBytes = 128;
 
 struct OutputStore {
   CUtensorMap maps[2];  // For a whole slab, and for the narrower one that may end a tile.
@@ -41,7 +41,6 @@ struct WgmmaParams {
   OutputStore d, pre_activation;
   Prefetch prefetches[2];
   Launch launch;
-  int prefetched_steps;
 };
 
 struct WgmmaShape {

@@ -37,7 +37,6 @@ struct WgmmaProducer {
         Layout::address(Operand::kOffset + first_line * Operand::template kLineBytes<kMajor>);
 
     typename Layout::Position position;
-    bool waited = false;
     for (typename Layout::Slot slot;; slot.advance()) {
       const Task& task = Layout::await_task(slot);
       const int steps = sm90::uniform(task.steps);
@@ -48,27 +47,7 @@ struct WgmmaProducer {
       int k = sm90::uniform(task.k_begin) + (kAlongK ? 0 : first_line);
       Layout::finish_task(slot);
 
-      // Calls copy(offset in the stage, coordinates) for each box of the stage at `k`.
-      const auto for_each_box = [&](int k, auto copy) {
-        TILEGEMM_UNROLL
-        for (int index = 0; index < Operand::kPlanes * kBoxes; ++index) {
-          const int plane = index / kBoxes, box = index % kBoxes;
-          copy(plane * Operand::kPlaneBytes + box * Operand::kSpanBytes,
-               Array<int, 5>{kAlongK ? k : first + box * Operand::kSpan, kAlongK ? first : k, inner,
-                             outer, plane});
-        }
-      };
-      if (!waited) {
-        TILEGEMM_NO_UNROLL
-        for (int step = 0; step < smaller(steps, params.prefetched_steps); ++step) {
-          if (sm90::elect_one()) {
-            for_each_box(k + step * Layout::kBlockK,
-                         [&](int, Array<int, 5> at) { sm90::prefetch_box(&load.map, at); });
-          }
-        }
-        arch::wait_for_prior_kernel();
-        waited = true;
-      }
+      arch::wait_for_prior_kernel();
 
       TILEGEMM_NO_UNROLL
       for (int step = 0; step < steps; ++step, k += Layout::kBlockK, position.advance()) {
@@ -77,10 +56,16 @@ struct WgmmaProducer {
         Layout::empty(position.index).wait(position.phase ^ 1);
         if (sm90::elect_one()) {
           full.arrive_expecting(load.stage_bytes);
-          for_each_box(k, [&](int offset, Array<int, 5> at) {
-            kShared ? sm90::load_box_to_all(stage + offset, &load.map, at, full, sharers)
-                    : sm90::load_box(stage + offset, &load.map, at, full);
-          });
+          TILEGEMM_UNROLL
+          for (int index = 0; index < Operand::kPlanes * kBoxes; ++index) {
+            const int plane = index / kBoxes, box = index % kBoxes;
+            const uint32_t target =
+                stage + plane * Operand::kPlaneBytes + box * Operand::kSpanBytes;
+            const Array<int, 5> at = {kAlongK ? k : first + box * Operand::kSpan,
+                                      kAlongK ? first : k, inner, outer, plane};
+            kShared ? sm90::load_box_to_all(target, &load.map, at, full, sharers)
+                    : sm90::load_box(target, &load.map, at, full);
+          }
         }
       }
     }

@@ -203,6 +203,10 @@ using Launcher = void (*)(std::span<const PackJob>, const Stream&);
 
 Launcher launcher_for(const PackJob& pack) {
   const Matrix& source = pack.source;
+  if (pack.plane_stride) {
+    const bool is_plain = source.type == DType::kFloat32 && is_resolved(source);
+    return is_plain ? launch_with<Convert<float, true>> : launch_with<Convert<float>>;
+  }
   if (source.type == pack.target.type && is_resolved(source)) {
     if (source.column_stride == 1) return launch_with<Realign>;
     if (source.row_stride == 1) {
@@ -213,9 +217,6 @@ Launcher launcher_for(const PackJob& pack) {
         case 8: return launch_with<Transpose<uint64_t>>;
       }
     }
-  }
-  if (pack.plane_stride && source.type == DType::kFloat32 && is_resolved(source)) {
-    return launch_with<Convert<float, true>>;
   }
   switch (pack.target.type) {
     case DType::kFloat64: return launch_with<Convert<double>>;

@@ -36,13 +36,6 @@ TILEGEMM_DEVICE void load_box_to_all(uint32_t shared, const void* map, Array<int
       : "memory");
 }
 
-// Into the L2 cache, which never goes stale: safe even while another kernel writes the box.
-TILEGEMM_DEVICE void prefetch_box(const void* map, Array<int, 5> at) {
-  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];"
-               :
-               : "l"(map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]));
-}
-
 // A whole warp calls this, and one lane stores the box as a group of its own. It is clipped to the
 // tensor, but only in whole 16-byte chunks.
 TILEGEMM_DEVICE void store_box_once(const void* map, Array<int, 5> at, uint32_t shared) {

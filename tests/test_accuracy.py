@@ -1,0 +1,120 @@
+"""Split float32 is safe as a default, tf32 rounds to nearest, and float8 sums don't drift."""
+
+import contextlib
+
+import accuracy
+import emulator
+import pytest
+import torch
+
+import torch_tilegemm
+from torch_tilegemm import explain, gemm
+
+EMULATED = ["mma_split_128x64", "mma_tf32_128x128"]
+FLOAT32 = torch.finfo(torch.float32)
+
+
+@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    on_cpu = request.param == "cpu"
+    with emulator.attached("sm_90", EMULATED) if on_cpu else contextlib.nullcontext():
+        yield request.param
+
+
+def plans(device, math):
+    """Every tile of that kind: plain, swapped, and with K split."""
+    names = [tile.name for tile in torch_tilegemm.tiles(device) if f"_{math}_" in tile.name]
+    if not names:
+        pytest.skip(f"this GPU has no {math} tile")
+    return [f"{name}/{rest}" for name in names for rest in ("split=1", "swap/split=1", "split=2")]
+
+
+def every_exponent(rows, columns, device):
+    """Finite values with random bits, from the subnormals to the largest."""
+    bits = torch.randint(-(2**31), 2**31, (rows, columns), device=device).int()
+    return bits.view(torch.float32).nan_to_num(FLOAT32.max, FLOAT32.max, FLOAT32.min)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("data", accuracy.DATA)
+@pytest.mark.parametrize("k", accuracy.DEPTHS)
+@pytest.mark.parametrize("side", [256, 2048])
+def test_split_errs_no_more_than_the_vendors_float32(data, k, side):
+    a, b = accuracy.operands(data, k, torch.float32, side)
+    allowed = max(1.5 * accuracy.relative_error(accuracy.stock(a, b), a, b), 2**-22)
+    names = {plan.split("/")[0] for plan in plans("cuda", "split")} if side == 256 else []
+    for tile in [None, *names]:
+        result = gemm(a, b, precision="split", tile=tile)
+        assert accuracy.relative_error(result, a, b) <= allowed, tile
+
+
+def test_split_times_the_identity_is_exact(device):
+    eye = torch.eye(72, device=device)
+    wild = every_exponent(40, 72, device)
+    # Rows with a huge value go to FMA, so most rows must have none.
+    a = torch.cat([wild[:4], wild.where(wild.abs() < 1e9, 1 / wild)])
+    for plan in plans(device, "split"):
+        assert torch.equal(gemm(a, eye, tile=plan), a), plan
+        assert torch.equal(gemm(eye, a.T, tile=plan), a.T), plan
+
+
+def test_split_sums_integers_exactly(device):
+    a, b = torch.randint(-300, 301, (2, 40, 128), device=device).float()
+    for plan in plans(device, "split"):
+        assert torch.equal(gemm(a, b.T, tile=plan).double(), a.double() @ b.double().T), plan
+
+
+@pytest.mark.parametrize(
+    "value", [torch.inf, -torch.inf, torch.nan, FLOAT32.max, FLOAT32.tiny, 2.0**-149, 3 * 2.0**-140]
+)
+def test_split_gives_what_fma_gives_at_the_ends_of_the_range(device, value):
+    a, b = torch.randint(-1, 2, (2, 40, 72), device=device).float()
+    a[3], b[5] = 0, 0
+    a[3, 70] = b[5, 2] = value
+    expected = (a.double() @ b.double().T).float()
+    for plan in plans(device, "split"):
+        result = gemm(a, b.T, tile=plan)
+        torch.testing.assert_close(result, expected, rtol=0, atol=0, equal_nan=True, msg=plan)
+
+
+def test_split_takes_a_bfloat16_operand_beside_a_float32_one(device):
+    narrow = torch.randint(-9, 10, (40, 64), device=device).bfloat16()
+    wide = torch.randint(-3000, 3000, (64, 48), device=device).float()
+    expected = narrow.double() @ wide.double()
+    for plan in plans(device, "split"):
+        assert torch.equal(gemm(narrow, wide, tile=plan).double(), expected), plan
+        assert torch.equal(gemm(wide.T, narrow.T, tile=plan).double(), expected.T), plan
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_tf32_rounds_to_nearest(device, transposed):
+    unit, eye = 2.0**-10, torch.eye(64, device=device)
+    a = torch.tensor([1 + 0.75 * unit, 1 + 0.25 * unit], device=device).repeat(64, 32)
+    a = a.T.contiguous().T if transposed else a
+    expected = torch.tensor([1 + unit, 1], device=device).repeat(64, 32)
+    for plan in plans(device, "tf32"):
+        assert torch.equal(gemm(a, eye, precision="tf32", tile=plan), expected), plan
+        assert torch.equal(gemm(eye, a, precision="tf32", tile=plan), expected), plan
+
+
+@pytest.mark.gpu
+def test_the_default_precision_follows_pytorchs_setting_on_every_call():
+    if not any("tf32" in tile.name for tile in torch_tilegemm.tiles()):
+        pytest.skip("this GPU has no tf32 tile")
+    a = torch.empty(2048, 2048, device="cuda")
+    try:
+        for setting in ("high", "highest"):
+            torch.set_float32_matmul_precision(setting)
+            assert ("tf32" in explain(a, a).tile) == (setting == "high")
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+@pytest.mark.gpu
+def test_float8_error_does_not_grow_with_k():
+    def error(k):
+        a, b = accuracy.operands("positive", k, torch.float8_e4m3fn)
+        result = gemm(a, b, out_dtype=torch.float32, batch_invariant=True)  # K is not split.
+        return accuracy.relative_error(result, a, b)
+
+    assert error(65536) <= max(1.1 * error(256), 2**-10)

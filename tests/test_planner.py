@@ -1,0 +1,98 @@
+"""The planner and its cost model, as on an H100 but with no GPU. Operands are never touched."""
+
+import offline
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from torch_tilegemm import explain
+from torch_tilegemm._plans import candidates
+
+EXTENTS = st.floats(0, 15).map(lambda exponent: round(2**exponent))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _h100(tmp_path_factory):
+    with offline.h100_planner(tmp_path_factory.mktemp("planner")):
+        yield
+
+
+def operands(m, n, k, dtype=torch.bfloat16, layout="nt"):
+    def blank(rows, columns, letter):
+        matrix = torch.empty(rows, columns, dtype=dtype)
+        return matrix if letter == "n" else matrix.view(columns, rows).T
+
+    return blank(m, k, layout[0]), blank(k, n, layout[1])
+
+
+@settings(max_examples=60)
+@given(EXTENTS, EXTENTS, EXTENTS, st.sampled_from(["nn", "nt", "tn", "tt"]))
+def test_aligned_16_bit_operands_are_never_copied(m, n, k, layout):
+    for plan in candidates(*operands(*(8 * -(-x // 8) for x in (m, n, k)), layout=layout)):
+        assert not plan.copies_a and not plan.copies_b and plan.scratch_bytes <= 64e6, plan
+
+
+@settings(max_examples=60)
+@given(EXTENTS, EXTENTS, EXTENTS, st.sampled_from([torch.float16, torch.float32, torch.int8]))
+def test_any_call_has_plans_that_are_bounded_ranked_and_can_be_forced(m, n, k, dtype):
+    a, b = operands(m, n, k, dtype, "nn")
+    plans = candidates(a, b)
+    times = [plan.predicted_microseconds for plan in plans]
+    assert times == sorted(times) and times[0] > 0
+    assert max(plan.scratch_bytes for plan in plans) <= 512e6
+    assert explain(a, b) == plans[0]
+    for plan in plans[::17]:
+        assert explain(a, b, tile=plan.plan) == plan
+
+
+def test_a_large_product_takes_a_large_tile_and_one_pass():
+    plan = explain(*operands(8192, 8192, 8192))
+    assert plan.tile.startswith("wgmma") and (plan.split_k, plan.scratch_bytes) == (1, 0)
+    assert 1200 < plan.predicted_microseconds < 1800  # 1.1 PFLOP at 600 to 900 TFLOP/s.
+
+
+def test_a_small_result_of_a_long_sum_is_split():
+    assert explain(*operands(64, 64, 1 << 20, layout="tn")).split_k > 32
+
+
+def test_large_unaligned_operands_are_packed_for_tensor_cores():
+    plan = explain(*operands(4095, 4095, 4095))
+    assert plan.tile.startswith("wgmma") and plan.copies_a and plan.copies_b
+
+
+def test_tiny_matrices_in_bulk_take_the_small_family():
+    a = torch.empty(1_000_000, 3, 3)
+    assert explain(a, a).tile.startswith("small")
+
+
+@pytest.mark.parametrize(
+    ("precision", "word"), [(None, "split"), ("split", "split"), ("tf32", "tf32"), ("ieee", "fma")]
+)
+def test_precision_chooses_the_instruction(precision, word):
+    assert word in explain(*operands(4096, 4096, 4096, torch.float32), precision=precision).tile
+
+
+@pytest.mark.parametrize("k", [64, 4096, 200_000])
+def test_batch_invariant_splits_depend_on_k_alone(k):
+    splits = {
+        plan.split_k
+        for m in (1, 17, 2048)
+        for plan in candidates(*operands(m, 512, k), batch_invariant=True)
+    }
+    assert splits == {-(-k // 65536)}
+
+
+@pytest.mark.parametrize(
+    ("plan", "message"),
+    [
+        ("wgmma_128x256/split=x", "is not a plan"),
+        ("wgmma_128x256/split=1/cluster=3x1x1", "1, 2 or 4 blocks"),
+        ("wgmma_128x256/split=4/cluster=1x1x2", "only of all its splits"),
+        ("mma_64x64/split=1/cluster=2x1x1", "only wgmma tiles"),
+        ("wgmma_1x1", "is not built for sm_90"),
+    ],
+)
+def test_a_plan_that_cant_run_is_refused(plan, message):
+    with pytest.raises(RuntimeError, match=message):
+        explain(*operands(512, 512, 512), tile=plan)

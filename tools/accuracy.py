@@ -1,0 +1,92 @@
+"""Prints the tables of docs/accuracy.md: each format's error on this GPU, beside stock PyTorch's."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from torch_tilegemm import gemm
+from torch_tilegemm._bench import timing
+
+SIDE = 256
+DEPTHS = (16, 256, 4096, 65536)
+DATA: dict[str, Callable[[Tensor], Tensor]] = {
+    "normal": lambda x: x,
+    "positive": torch.abs,
+    "tiny": lambda x: x * 2.0**-62,  # The products are near the smallest normal number.
+    "spread": lambda x: x * torch.exp2(40 * torch.rand_like(x) - 20),
+}
+
+
+def operands(data: str, k: int, dtype: torch.dtype, side: int = SIDE) -> tuple[Tensor, Tensor]:
+    torch.manual_seed(0)
+    wide = torch.promote_types(dtype, torch.float32) if dtype.itemsize > 1 else torch.float32
+    a, b = DATA[data](torch.randn(2, side, k, dtype=wide, device="cuda")).to(dtype)
+    return a, b.T
+
+
+def relative_error(result: Tensor, a: Tensor, b: Tensor) -> float:
+    """In the Frobenius norm, against a float64 product."""
+    exact = a.double() @ b.double()
+    return float(torch.dist(result.double(), exact) / exact.norm())
+
+
+def stock(a: Tensor, b: Tensor, precision: str = "ieee") -> Tensor:
+    """A float32 result, so that what shows is the error of summing."""
+    if a.dtype.itemsize == 1:
+        one = torch.ones((), device=a.device)
+        return torch._scaled_mm(a, b, one, one, out_dtype=torch.float32, use_fast_accum=False)
+    if a.dtype.itemsize == 2:
+        return torch.mm(a, b, out_dtype=torch.float32)
+    matmul = torch.backends.cuda.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, precision
+    result = a @ b
+    matmul.fp32_precision = before
+    return result
+
+
+def print_errors() -> None:
+    rows = [(torch.float32, "split", data) for data in DATA]
+    rows += [(torch.float32, precision, "normal") for precision in ("ieee", "tf32")]
+    for dtype in (torch.bfloat16, torch.float16, torch.float8_e4m3fn):
+        rows += [(dtype, "", "normal"), (dtype, "", "positive")]
+    print(f"| Format | Data | {' | '.join(f'K = {k}' for k in DEPTHS)} |")
+    print("|---" * (2 + len(DEPTHS)) + "|")
+    for dtype, precision, data in rows:
+        cells = [f"{dtype} {precision}".removeprefix("torch.").strip(), data]
+        for k in DEPTHS:
+            a, b = operands(data, k, dtype, side=2048)
+            ours = gemm(a, b, out_dtype=torch.float32, precision=precision or None)
+            theirs = stock(a, b, "tf32" if precision == "tf32" else "ieee")
+            cells.append(f"{relative_error(ours, a, b):.1e} ({relative_error(theirs, a, b):.1e})")
+        print(f"| {' | '.join(cells)} |")
+
+
+def print_times_on_awkward_data() -> None:
+    a, b = operands("normal", 4096, torch.float32, side=4096)
+    one_nan = a.clone()
+    one_nan[7, 7] = torch.nan
+    kinds = {
+        "normal": a,
+        "one NaN": one_nan,
+        "a peaked softmax's output": (40 * a).softmax(1),
+        "a NaN in every row": a.index_fill(1, torch.tensor(7, device="cuda"), torch.nan),
+    }
+    contenders = {
+        name: functools.partial(lambda x, a: gemm(x, b, precision="split"), x)
+        for name, x in kinds.items()
+    }
+    contenders["normal, on stock PyTorch"] = functools.partial(lambda a: a @ b)
+    with timing.timing_stream(a.device):
+        for call in contenders.values():
+            call(a=a)
+        seconds = timing.median_seconds(contenders, [{"a": a}], budget=0.2)
+    print("\n| `a` | Time |\n|---|---|")
+    for name, time in seconds.items():
+        print(f"| {name} | {1e3 * time:.2f} ms |")
+
+
+if __name__ == "__main__":
+    print_errors()
+    print_times_on_awkward_data()
