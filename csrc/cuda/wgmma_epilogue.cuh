@@ -89,6 +89,9 @@ class WgmmaEpilogue {
     begin(task);
     bias_ = bias;
     if (rows_ <= 0 || columns_ <= 0) return;
+    if constexpr (Layout::kElementBytes == 2 && !Layout::kSplits) {
+      if (params_.only_rounds) return round_and_store(sums);
+    }
     const bool blank = sm90::uniform(task.blank);
     if constexpr (std::is_integral_v<typename Layout::Sum>) {
       if (epilogue.d.type != DType::kInt32) {
@@ -153,6 +156,17 @@ class WgmmaEpilogue {
     outer_ = sm90::uniform(task.outer);
     inner_ = sm90::uniform(task.inner);
     split_ = sm90::uniform(task.split);
+  }
+
+  // The usual way out. The formula's branches would cost a small product a tenth of its time.
+  TILEGEMM_DEVICE void round_and_store(Sums& sums) {
+    const Epilogue& epilogue = params_.launch.epilogue;
+    if (epilogue.bias.data) add_bias(sums, epilogue.bias);
+    const auto store = [&]<class Stored>(Stored) {
+      is_column_major(epilogue.d) ? store_boxes<Stored, true>(sums, epilogue.d, params_.d)
+                                  : store_boxes<Stored, false>(sums, epilogue.d, params_.d);
+    };
+    epilogue.d.type == DType::kFloat16 ? store(Half{}) : store(BFloat16{});
   }
 
   TILEGEMM_DEVICE int64_t offset_of(const Matrix& matrix, int row, int column) const {
@@ -294,20 +308,7 @@ class WgmmaEpilogue {
                             rows_ < Layout::kWaveM - kInstructionM + kSlabRows;
     const bool ends_on_chunk = (kByColumn ? rows_ : columns_) * sizeof(Stored) % 16 == 0;
     if (output.has_maps && ends_on_chunk && !cuts_group) {
-      const int lane = sm90::fresh_lane_index();
-      TILEGEMM_UNROLL
-      for (uint32_t index = 0; index < Part::kCount; ++index) {
-        const Part slab{index};
-        const uint32_t buffer = next_buffer();
-        put_slab<Stored, kByColumn>(values, slab, buffer, lane);
-        sm90::fence_shared_writes();
-        arch::sync_wave();
-        const int row = row_ + slab.row(), column = column_ + slab.column();
-        sm90::store_box_once(&output.maps[slab.is_narrow()],
-                             {kByColumn ? row : column, kByColumn ? column : row,
-                              matrix.inner_stride ? int(inner_) : 0, int(outer_), int(split_)},
-                             Layout::address(buffer));
-      }
+      store_boxes<Stored, kByColumn>(values, matrix, output);
     } else {
       sm90::wait_for_store_reads<0>();
       TILEGEMM_NO_UNROLL
@@ -325,11 +326,37 @@ class WgmmaEpilogue {
     }
   }
 
-  TILEGEMM_DEVICE uint32_t next_buffer() {
-    last_buffer_ = last_buffer_ + 1 == kBuffers ? 0 : last_buffer_ + 1;
-    sm90::wait_for_store_reads<kBuffers - 1>();
-    arch::sync_wave();
-    return buffer_at(last_buffer_);
+  // Fills half of the buffers while TMA reads the other half.
+  template <class Stored, bool kByColumn, class Value>
+  TILEGEMM_DEVICE void store_boxes(const Values<Value>& values, const Matrix& matrix,
+                                   const OutputStore& output) {
+    using Part = Slab<Layout, sizeof(Stored)>;
+    constexpr int kAtOnce = smaller(kBuffers > 1 ? kBuffers / 2 : 1, int{Part::kCount});
+    const int lane = sm90::fresh_lane_index();
+    TILEGEMM_UNROLL
+    for (uint32_t first = 0; first < Part::kCount; first += kAtOnce) {
+      const int count = smaller<int>(kAtOnce, Part::kCount - first);
+      uint32_t buffers[kAtOnce];
+      sm90::wait_for_store_reads<kBuffers - kAtOnce>();
+      arch::sync_wave();
+      TILEGEMM_UNROLL
+      for (int i = 0; i < count; ++i) {
+        last_buffer_ = last_buffer_ + 1 == kBuffers ? 0 : last_buffer_ + 1;
+        buffers[i] = buffer_at(last_buffer_);
+        put_slab<Stored, kByColumn>(values, Part{first + i}, buffers[i], lane);
+      }
+      sm90::fence_shared_writes();
+      arch::sync_wave();
+      TILEGEMM_UNROLL
+      for (int i = 0; i < count; ++i) {
+        const Part slab{first + i};
+        const int row = row_ + slab.row(), column = column_ + slab.column();
+        sm90::store_box_once(&output.maps[slab.is_narrow()],
+                             {kByColumn ? row : column, kByColumn ? column : row,
+                              matrix.inner_stride ? int(inner_) : 0, int(outer_), int(split_)},
+                             Layout::address(buffers[i]));
+      }
+    }
   }
 
   template <class Stored, bool kByColumn, class Value, class Part>

@@ -42,45 +42,59 @@ struct WgmmaKernel {
 
   static TILEGEMM_DEVICE void run(const WgmmaParams& params) {
     const int warp = sm90::uniform(arch::thread_index() / arch::kWaveSize);
-    const ClusterPlace place(params.launch);
-    set_up(params, warp, place);
+    const Launch& launch = params.launch;
+    const ClusterPlace place(launch);
+    arch::allow_next_kernel();
     if (warp < kWarpgroupWarps) {
       if constexpr (Layout::kTradesRegisters) sm90::shrink_registers<Layout::kProducerRegisters>();
-      if (warp == 0) WgmmaProducer<Layout, Side::kA>::run(params, place);
-      if (warp == 1) WgmmaProducer<Layout, Side::kB>::run(params, place);
-      if (warp == 2 && sm90::elect_one()) schedule(params.launch, place);
-      if (warp == 3 && params.launch.epilogue.bias.data) stage_bias(params.launch.epilogue.bias);
+      if (warp == 2) return schedule(launch, place);
+      if (sm90::elect_one()) prefetch_map(params, warp);
+      await_barriers(launch);
+      if (warp == 0) return WgmmaProducer<Layout, Side::kA>::run(params, place);
+      if (warp == 1) return WgmmaProducer<Layout, Side::kB>::run(params, place);
+      if (launch.epilogue.bias.data) stage_bias(launch.epilogue.bias);
     } else {
+      if (sm90::elect_one()) init_stage_barriers(launch, warp - kWarpgroupWarps);
+      await_barriers(launch);
       prefetch_operands(params);
       if constexpr (Layout::kTradesRegisters) sm90::grow_registers<Layout::kConsumerRegisters>();
       WgmmaConsumer<Layout>(params, warp - kWarpgroupWarps, place).run();
     }
   }
 
-  // All that can be done while the kernel before this one still runs.
-  static TILEGEMM_DEVICE void set_up(const WgmmaParams& params, int warp, ClusterPlace place) {
-    constexpr int kWarps = Config::kThreads / arch::kWaveSize;
-    const Launch& launch = params.launch;
-    const int sharers = launch.cluster_m + launch.cluster_n - 1;
-    arch::allow_next_kernel();
-    if (sm90::elect_one()) {
-      const bool has_map = launch.k > 0 && !(warp == 0 ? launch.a_strays : launch.b_strays);
-      if (warp < 2 && has_map) sm90::prefetch_map(warp == 0 ? &params.a.map : &params.b.map);
-      if (warp == 3 && params.d.has_maps) sm90::prefetch_map(&params.d.maps[0]);
-      for (int stage = kWarps - 1 - warp; stage < Config::kStages; stage += kWarps) {
-        Layout::full(stage).init(2);
-        Layout::empty(stage).init(Layout::kTileWarps * sharers);
-      }
-      if (warp < Layout::kTaskSlots) {
-        Layout::posted(warp).init(1);
-        Layout::done(warp).init(kWarps - (launch.epilogue.bias.data ? 1 : 2));
-      }
-      if (Config::kPingpong && warp < 2) Layout::turn(warp).init(kWarpgroupWarps);
-      if (warp == 4 || warp == 5) Layout::bias_ready(warp).init(arch::kWaveSize);
-      sm90::fence_mbarrier_init();
+  // A kernel's start costs 8 clocks an instruction, so every warp does a share of it.
+  static TILEGEMM_DEVICE void prefetch_map(const WgmmaParams& params, int warp) {
+    const bool has_map = warp == 0   ? params.a.has_map
+                         : warp == 1 ? params.b.has_map
+                                     : params.d.has_maps;
+    if (has_map)
+      sm90::prefetch_map(warp == 0 ? &params.a.map : warp == 1 ? &params.b.map : &params.d.maps[0]);
+  }
+
+  static TILEGEMM_DEVICE void init_stage_barriers(const Launch& launch, int consumer_warp) {
+    constexpr int kWarps = Layout::kConsumers * kWarpgroupWarps;
+    TILEGEMM_UNROLL
+    for (int first = 0; first < Config::kStages; first += kWarps) {
+      const int stage = first + consumer_warp;
+      if (stage >= Config::kStages) break;
+      Layout::full(stage).init(2);
+      Layout::empty(stage).init(Layout::kTileWarps * (launch.cluster_m + launch.cluster_n - 1));
     }
-    arch::sync_block();
-    if (sharers > 1) sm90::sync_cluster_relaxed();
+    if (Config::kPingpong && consumer_warp / 2 == 3)
+      Layout::turn(consumer_warp % 2).init(kWarpgroupWarps);
+    if (consumer_warp / 2 == 1) Layout::bias_ready(consumer_warp).init(arch::kWaveSize);
+    sm90::fence_mbarrier_init();
+  }
+
+  static TILEGEMM_DEVICE bool shares_operands(const Launch& launch) {
+    return launch.cluster_m + launch.cluster_n > 2;
+  }
+
+  static TILEGEMM_DEVICE void await_barriers(const Launch& launch) {
+    sm90::sync_threads(0, Config::kThreads);
+    if (!shares_operands(launch)) return;
+    sm90::arrive_at_cluster_relaxed();
+    sm90::wait_for_cluster();
   }
 
   // The L2 cache never goes stale, so this is safe while the last kernel still writes them.
@@ -100,42 +114,57 @@ struct WgmmaKernel {
     }
   }
 
+  // It uses no barriers but its own, and so can find the first tile while the others set up.
   static TILEGEMM_DEVICE void schedule(const Launch& launch, ClusterPlace place) {
-    // Only groups need global memory to find their tiles.
-    if (launch.groups.axis != Groups::Axis::kNone) arch::wait_for_prior_kernel();
-
-    uint32_t first = sm90::cluster_index(), step = sm90::cluster_count();
-    if (launch.cluster_k > 1) {  // There is a cluster for each tile, and its splits are its blocks.
-      const uint32_t tiles = launch.tiles_m * launch.tiles_n;
-      first = first % tiles + (first / tiles * launch.cluster_k + place.k) * tiles;
-      step *= launch.cluster_k;
-    }
-    WorkQueue queue(launch, Config::kBlockM * launch.cluster_m, Config::kBlockN * launch.cluster_n,
-                    first, step);
-    const int down = place.m * Config::kBlockM, across = place.n * Config::kBlockN;
-
-    for (Slot slot;; slot.advance()) {
-      Layout::done(slot.index).wait(slot.phase ^ 1);
-      Task& task = Layout::task(slot.index);
-      WorkItem item;
-      if (!queue.next(item)) {
-        task.steps = kNoMoreTasks;
-        return Layout::posted(slot.index).arrive();
+    constexpr int kWarps = Config::kThreads / arch::kWaveSize;
+    if (sm90::elect_one()) {
+      TILEGEMM_UNROLL
+      for (int slot = 0; slot < Layout::kTaskSlots; ++slot) {
+        Layout::posted(slot).init(1);
+        Layout::done(slot).init(kWarps - (launch.epilogue.bias.data ? 1 : 2));
       }
-      const uint32_t depth = item.k_end - item.k_begin;
-      task = {.row = int(item.row) + down,
-              .column = int(item.column) + across,
-              .rows = smaller(item.rows - down, int{Config::kBlockM}),
-              .columns = smaller(item.columns - across, int{Config::kBlockN}),
-              .outer = item.outer,
-              .inner = item.inner,
-              .split = launch.cluster_k > 1 ? 0 : item.split,
-              .blank = item.blank,
-              .k_begin = int(item.k_begin),
-              .depth = int(depth),
-              .steps = int((depth + Config::kBlockK - 1) / Config::kBlockK)};
-      Layout::posted(slot.index).arrive();
     }
+    arch::sync_wave();
+    sm90::arrive_among_threads(0, Config::kThreads);
+    if (shares_operands(launch)) sm90::arrive_at_cluster_relaxed();
+
+    WorkQueue queue(launch, Config::kBlockM * launch.cluster_m, Config::kBlockN * launch.cluster_n,
+                    sm90::cluster_index(), sm90::cluster_count());
+    if (sm90::elect_one()) {
+      if (launch.groups.axis == Groups::Axis::kNone) {
+        post_tasks(place, [&](WorkItem& item) { return queue.next_dense(item, place.k); });
+      } else {
+        arch::wait_for_prior_kernel();  // Only groups need global memory to find their tiles.
+        post_tasks(place, [&](WorkItem& item) { return queue.next_grouped(item); });
+      }
+    }
+    arch::sync_wave();
+    if (shares_operands(launch)) sm90::wait_for_cluster();
+  }
+
+  template <class Next>
+  static TILEGEMM_DEVICE void post_tasks(ClusterPlace place, Next next) {
+    const int down = place.m * Config::kBlockM, across = place.n * Config::kBlockN;
+    Slot slot;
+    for (WorkItem item; next(item);) {
+      const uint32_t depth = uint32_t(item.k_end) - uint32_t(item.k_begin);
+      Layout::task(slot.index) = {.row = int(item.row) + down,
+                                  .column = int(item.column) + across,
+                                  .rows = smaller(item.rows - down, int{Config::kBlockM}),
+                                  .columns = smaller(item.columns - across, int{Config::kBlockN}),
+                                  .outer = item.outer,
+                                  .inner = item.inner,
+                                  .split = item.split,
+                                  .blank = item.blank,
+                                  .k_begin = int(item.k_begin),
+                                  .depth = int(depth),
+                                  .steps = int((depth + Config::kBlockK - 1) / Config::kBlockK)};
+      Layout::posted(slot.index).arrive();
+      slot.advance();
+      Layout::done(slot.index).wait(slot.phase ^ 1);
+    }
+    Layout::task(slot.index).steps = kNoMoreTasks;
+    Layout::posted(slot.index).arrive();
   }
 
   // As 32-bit values: float, or the integers of an int32 result.

@@ -98,7 +98,8 @@ void describe_operand(OperandLoad& load, const Launch& launch, const WgmmaShape&
   load.stage_bytes = planes * boxes * box_lines * box_length * size_of(matrix.type);
   load.varies_inner = matrix.inner_stride != 0;
   load.varies_outer = matrix.outer_stride != 0;
-  if (launch.k == 0 || strays) return;
+  load.has_map = launch.k > 0 && !strays;
+  if (!load.has_map) return;
   encode(load.map,
          {.lines = k_major ? matrix : transposed(matrix),
           .length = k_major ? launch.k : extent,
@@ -130,9 +131,11 @@ Prefetch prefetch_of(const Launch& launch, const Matrix& matrix, Major major, in
 
 void describe_output(OutputStore& output, const Launch& launch, const WgmmaShape& shape,
                      const Matrix& matrix, int device) {
-  output.has_maps = matrix.data && has_aligned_lines(matrix);
-  if (!output.has_maps) return;
   const bool by_column = is_column_major(matrix);
+  // A box must start on 16 bytes, and a group starts on any row.
+  output.has_maps = matrix.data && has_aligned_lines(matrix) &&
+                    !(by_column && launch.groups.axis == Groups::Axis::kRows);
+  if (!output.has_maps) return;
   const int slab_columns = kSlabLineBytes / size_of(matrix.type);
   const int widths[] = {slab_columns, shape.block_n % slab_columns};
   for (int is_last = 0; is_last < 2 && widths[is_last]; ++is_last) {
@@ -150,6 +153,14 @@ void describe_output(OutputStore& output, const Launch& launch, const WgmmaShape
   }
 }
 
+bool only_rounds(const Launch& launch) {
+  Epilogue epilogue = launch.epilogue;
+  epilogue.bias = {};
+  return is_plain(epilogue) && is_one(epilogue.alpha) && size_of(epilogue.d.type) == 2 &&
+         (is_column_major(epilogue.d) ? launch.m : launch.n) % 8 == 0 &&
+         launch.groups.axis != Groups::Axis::kRows;
+}
+
 }  // namespace
 
 void fill_wgmma_params(WgmmaParams& params, const Launch& launch, const WgmmaShape& shape,
@@ -161,6 +172,7 @@ void fill_wgmma_params(WgmmaParams& params, const Launch& launch, const WgmmaSha
                    shape.block_n, launch.b_plane_stride, launch.cluster_m, launch.b_strays, device);
   describe_output(params.d, launch, shape, launch.epilogue.d, device);
   describe_output(params.pre_activation, launch, shape, launch.epilogue.pre_activation, device);
+  params.only_rounds = params.d.has_maps && only_rounds(launch);
   params.prefetches[0] = prefetch_of(launch, launch.a, launch.a_major, launch.m);
   params.prefetches[1] = prefetch_of(launch, transposed(launch.b), launch.b_major, launch.n);
 }

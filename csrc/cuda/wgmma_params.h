@@ -18,6 +18,7 @@ struct OperandLoad {
   CUtensorMap map;  // Axes: along a line, lines, inner batch, outer batch, planes.
   int part_lines;
   int stage_bytes;
+  bool has_map;
   bool varies_inner;
   bool varies_outer;
 };
@@ -41,6 +42,7 @@ struct WgmmaParams {
   OutputStore d, pre_activation;
   Prefetch prefetches[2];
   Launch launch;
+  bool only_rounds;  // d is the sum and perhaps a bias, in 16 bits, and TMA can store all of it.
 };
 
 struct WgmmaShape {

@@ -115,12 +115,12 @@ void launch_repair(Repair repair, const Device& device, const Stream& stream) {
   Launch& launch = repair.launch;
   launch.tiles_m = ceil_div(launch.m, RepairKernel::kSide);
   launch.tiles_n = ceil_div(launch.n, RepairKernel::kSide);
-  launch.band = 1;
-  if (launch.cluster_k > 1) launch.splits = 1;  // The cluster left no partial sums to mend.
-  const int64_t items = launch.batch.count() * launch.splits * launch.tiles_m * launch.tiles_n;
+  // A cluster along K left no partial sums to mend.
+  if (launch.cluster_k > 1) launch.splits = launch.cluster_k = 1;
+  launch.order = order_items(launch, 1);
   // An odd number of blocks shares out a column of tiles as evenly as a row.
-  launch_kernel<RepairKernel>(smaller<int64_t>(items, 4 * device.multiprocessors - 1), stream,
-                              repair);
+  launch_kernel<RepairKernel>(smaller<int64_t>(launch.order.items, 4 * device.multiprocessors - 1),
+                              stream, repair);
 }
 
 }  // namespace tilegemm::detail

@@ -29,8 +29,8 @@ TILEGEMM_HOST_DEVICE T* origin(const Matrix& matrix, const Item& item) {
          item.inner * matrix.inner_stride;
 }
 
-// Yields items first, first + step, and so on. Indices are 32-bit because 64-bit division is slow
-// on a GPU: the planner slices a problem that has more items.
+// Yields items first, first + step, and so on. Everything is 32-bit, to be quick on a GPU: the
+// planner slices a problem that has more than 2^30 of anything.
 class WorkQueue {
  public:
   TILEGEMM_HOST_DEVICE WorkQueue(const Launch& launch, int tile_m, int tile_n, uint32_t first,
@@ -38,31 +38,25 @@ class WorkQueue {
       : launch_(launch), tile_m_(tile_m), tile_n_(tile_n), index_(first), step_(step) {}
 
   TILEGEMM_HOST_DEVICE bool next(WorkItem& item) {
-    const bool found =
-        launch_.groups.axis == Groups::Axis::kNone ? next_dense(item) : next_grouped(item);
-    index_ += step_;
-    return found;
+    return launch_.groups.axis == Groups::Axis::kNone ? next_dense(item) : next_grouped(item);
   }
 
- private:
-  TILEGEMM_HOST_DEVICE bool next_dense(WorkItem& item) const {
-    const uint32_t tiles = launch_.tiles_m * launch_.tiles_n;
-    const uint32_t splits = launch_.splits, inner_count = launch_.batch.inner;
-    if (index_ >= tiles * splits * inner_count * uint32_t(launch_.batch.outer)) return false;
-
-    uint32_t tile = index_;
-    item.split = item.inner = item.outer = 0;
-    if (index_ >= tiles) {  // Most launches are one unsplit matrix, and skip these divisions.
-      const uint32_t pass = index_ / tiles, matrix = pass / splits;
-      tile = index_ - pass * tiles;
-      item.split = pass - matrix * splits;
-      item.outer = matrix / inner_count;
-      item.inner = matrix - item.outer * inner_count;
-    }
-    item.k_begin = item.split * launch_.split_depth;
-    item.k_end = splits == 1 ? launch_.k : smaller(item.k_begin + launch_.split_depth, launch_.k);
+  // `rank_along_k` is the block's, in a cluster that shares out the splits.
+  TILEGEMM_HOST_DEVICE bool next_dense(WorkItem& item, uint32_t rank_along_k = 0) {
+    const ItemOrder& order = launch_.order;
+    if (index_ >= order.items) return false;
+    const uint32_t pass = index_ / order.tiles, matrix = pass / order.splits;
+    item.split = pass - matrix * order.splits;
+    item.outer = matrix / order.inner;
+    item.inner = matrix - item.outer * order.inner;
+    const uint32_t k = launch_.k, depth = launch_.split_depth;
+    const uint32_t k_begin = (item.split + rank_along_k) * depth;
+    item.k_begin = k_begin;
+    item.k_end = launch_.splits == 1 ? k : smaller(k_begin + depth, k);
     item.blank = false;
-    place(item, tile, launch_.tiles_m, 0, launch_.m);
+    place(item, index_ - pass * order.tiles, launch_.tiles_m, 0, launch_.m,
+          [&](uint32_t) { return order.last_band; });
+    index_ += step_;
     return true;
   }
 
@@ -70,15 +64,15 @@ class WorkQueue {
   TILEGEMM_HOST_DEVICE bool next_grouped(WorkItem& item) {
     const Groups& groups = launch_.groups;
     const bool by_rows = groups.axis == Groups::Axis::kRows;
-    const int64_t total = by_rows ? launch_.m : launch_.k;
+    const uint32_t total = by_rows ? launch_.m : launch_.k;
     while (index_ >= end_index_) {
       // One more group than the caller's holds the rows past the last end.
       if (next_group_ >= groups.count + by_rows) return false;
       begin_ = end_;
       // Clamping keeps bad offsets from causing any access out of bounds.
       const int64_t end = next_group_ == groups.count ? INT64_MAX : read_end(next_group_);
-      if (end > groups.first_row + begin_) end_ = smaller(end - groups.first_row, total);
-      tiles_m_ = by_rows ? (uint32_t(end_ - begin_) + tile_m_ - 1) / tile_m_ : launch_.tiles_m;
+      if (end > groups.first_row + begin_) end_ = smaller<int64_t>(end - groups.first_row, total);
+      tiles_m_ = by_rows ? (end_ - begin_ + tile_m_ - 1) / tile_m_ : launch_.tiles_m;
       end_index_ += tiles_m_ * launch_.tiles_n;
       ++next_group_;
     }
@@ -88,22 +82,31 @@ class WorkQueue {
     item.k_begin = by_rows ? 0 : begin_;
     item.k_end = item.blank ? 0 : by_rows ? launch_.k : end_;
     const uint32_t tile = index_ - (end_index_ - tiles_m_ * launch_.tiles_n);
-    place(item, tile, tiles_m_, by_rows ? begin_ : 0, by_rows ? end_ : launch_.m);
+    place(item, tile, tiles_m_, by_rows ? begin_ : 0, by_rows ? end_ : launch_.m,
+          [](uint32_t rows_left) { return rows_left; });
+    index_ += step_;
     return true;
   }
 
+ private:
   // Walks down a band of tile rows, then across, so that tiles in flight form a compact patch. Odd
   // bands run right to left, to start on the columns of b that are still in the L2 cache.
+  template <class LastHeight>
   TILEGEMM_HOST_DEVICE void place(WorkItem& item, uint32_t tile, uint32_t tiles_m,
-                                  int64_t row_begin, int64_t row_end) const {
-    const uint32_t band_tiles = launch_.band * launch_.tiles_n;
-    const uint32_t band = tile / band_tiles, within = tile - band * band_tiles;
-    const uint32_t height = smaller<uint32_t>(launch_.band, tiles_m - band * launch_.band);
+                                  uint32_t row_begin, uint32_t row_end,
+                                  LastHeight last_height) const {
+    const ItemOrder& order = launch_.order;
+    const uint32_t band = tile / order.band_tiles, within = tile - band * order.band_tiles;
+    const uint32_t top = band * order.band, rows_left = tiles_m - top;
+    using Height = decltype(last_height(0));
+    const Height height = rows_left < order.band ? last_height(rows_left) : Height(order.band);
     const uint32_t across = within / height, down = within - across * height;
-    item.row = row_begin + int64_t(band * launch_.band + down) * tile_m_;
-    item.column = int64_t(band % 2 ? launch_.tiles_n - 1 - across : across) * tile_n_;
-    item.rows = smaller<int64_t>(tile_m_, row_end - item.row);
-    item.columns = smaller<int64_t>(tile_n_, launch_.n - item.column);
+    const uint32_t row = row_begin + (top + down) * tile_m_;
+    const uint32_t column = (band % 2 ? launch_.tiles_n - 1 - across : across) * tile_n_;
+    item.row = row;
+    item.column = column;
+    item.rows = smaller(tile_m_, row_end - row);
+    item.columns = smaller(tile_n_, uint32_t(launch_.n) - column);
   }
 
   TILEGEMM_HOST_DEVICE int64_t read_end(int64_t group) const {
@@ -116,7 +119,7 @@ class WorkQueue {
   const Launch& launch_;
   uint32_t tile_m_, tile_n_, index_, step_;
   // The group in hand: its range along the cut axis, its rows of tiles, and where its items end.
-  int64_t begin_ = 0, end_ = 0;
+  uint32_t begin_ = 0, end_ = 0;
   uint32_t tiles_m_ = 0, end_index_ = 0, next_group_ = 0;
 };
 

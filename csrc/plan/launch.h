@@ -7,6 +7,7 @@
 #include <string>
 
 #include "plan/backend.h"
+#include "plan/divisor.h"
 #include "plan/problem.h"
 #include "tile/config.h"
 
@@ -95,6 +96,16 @@ struct SplitFlags {
   }
 };
 
+// How a dense launch numbers its work items: by tile, then split, then matrix. A cluster's blocks
+// have one item between them.
+struct ItemOrder {
+  uint32_t items = 1;
+  Divisor tiles, splits, inner;
+  Divisor band;  // Rows of tiles that are walked together, to share b in the L2 cache.
+  Divisor band_tiles;
+  Divisor last_band;
+};
+
 // One GEMM kernel's work. a and b are of a type that the tile lists, with no bit or transform left.
 //
 // The fma and small families take any strides and alignment. For the others, the major axis has
@@ -128,11 +139,23 @@ struct Launch {
   int64_t blocks = 1;    // The grid. Blocks take work items until none is left.
   uint32_t tiles_m = 1;  // Per matrix. A cluster's tiles count as one.
   uint32_t tiles_n = 1;
-  uint32_t band = 1;  // Rows of tiles that are walked together, to share b in the L2 cache.
+  ItemOrder order;
   int cluster_m = 1;
   int cluster_n = 1;
   int cluster_k = 1;  // If not 1, it equals `splits`, and a cluster adds up its own partial sums.
 };
+
+// For a launch whose tiles are counted.
+constexpr ItemOrder order_items(const Launch& launch, uint32_t band) {
+  const uint32_t tiles = launch.tiles_m * launch.tiles_n, splits = launch.splits / launch.cluster_k;
+  return {.items = uint32_t(tiles * splits * launch.batch.count()),
+          .tiles = tiles,
+          .splits = splits,
+          .inner = uint32_t(launch.batch.inner),
+          .band = band,
+          .band_tiles = band * launch.tiles_n,
+          .last_band = (launch.tiles_m - 1) % band + 1};
+}
 
 enum class Family : uint8_t { kFma, kSmall, kMma, kWgmma, kMfma, kWmma };
 

@@ -240,7 +240,7 @@ void arrange_tiles(Launch& launch, const Tile& tile, const Device& device) {
   // The tiles in flight read least when they form a square; equal bands leave no thin one.
   const double side = std::sqrt(double(device.multiprocessors) / cluster * tile_n / tile_m);
   const int64_t bands = std::max<int64_t>(1, std::llround(launch.tiles_m / side));
-  launch.band = ceil_div(launch.tiles_m, bands);
+  launch.order = order_items(launch, ceil_div(launch.tiles_m, bands));
 }
 
 }  // namespace tilegemm::detail

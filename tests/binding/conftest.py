@@ -47,7 +47,8 @@ def compiler():
     from torch._inductor import config
 
     torch.compiler.reset()
-    with config.patch({"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False}):
+    quick = {"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False}
+    with config.patch(quick, shape_padding=False):  # Padding times products of its own.
         yield
 
 

@@ -48,6 +48,15 @@ def test_results_and_gradients_ignore_data_past_the_last_end(any_device, form, e
     assert form == "depth" or gradients[1].stride()[1:] == inputs[1].stride()[1:]
 
 
+@pytest.mark.parametrize("form", ["rows", "depth"])
+@pytest.mark.parametrize(("extent", "n"), [(64, 1), (1, 64), (1, 1)])
+def test_groups_start_anywhere_along_a_vector(any_device, form, extent, n):
+    shapes = [(200, extent), (3, extent, n)] if form == "rows" else [(extent, 200), (200, n)]
+    inputs = [integers(shape, any_device, torch.float16) for shape in shapes]
+    offsets = torch.tensor([1, 137, 200], device=any_device)
+    assert_same(call(grouped_gemm, inputs, offsets), call(reference.grouped_gemm, inputs, offsets))
+
+
 def test_rows_past_the_last_end_are_zero_whatever_the_activation(any_device):
     inputs = [x.requires_grad_() for x in operands("rows", 2, any_device, torch.float16)]
     offsets = torch.tensor([4, -1, 9], device=any_device)[::2]

@@ -57,10 +57,9 @@ TILEGEMM_DEVICE void wait_for_cluster() {
   asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
 }
 
-// Both halves, without making earlier writes visible.
-TILEGEMM_DEVICE void sync_cluster_relaxed() {
+// An arrival that makes no earlier writes visible.
+TILEGEMM_DEVICE void arrive_at_cluster_relaxed() {
   asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
-  wait_for_cluster();
 }
 
 }  // namespace tilegemm::detail::sm90

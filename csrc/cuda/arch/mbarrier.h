@@ -54,6 +54,11 @@ TILEGEMM_DEVICE void sync_threads(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" : : "r"(barrier), "r"(threads) : "memory");
 }
 
+// Counts for sync_threads, but does not wait.
+TILEGEMM_DEVICE void arrive_among_threads(int barrier, int threads) {
+  asm volatile("bar.arrive %0, %1;" : : "r"(barrier), "r"(threads) : "memory");
+}
+
 // True in one lane of the warp, always the same. Unlike a test of the lane index, this tells the
 // compiler that only one thread follows.
 TILEGEMM_DEVICE bool elect_one() {
