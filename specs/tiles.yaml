@@ -65,6 +65,28 @@ tiles:
     shared_a: m
     blocks_per_sm: 2
 
+  - name: fma_f32_64x64
+    family: fma
+    architectures: [sm_*]
+    types: [float32]
+    block: [64, 64, 16]
+    threads: [16, 8]
+    stages: 4
+    copy: block_raked
+    shared_a: m
+    blocks_per_sm: 4
+
+  - name: fma_f32_32x32
+    family: fma
+    architectures: [sm_*]
+    types: [float32]
+    block: [32, 32, 32]
+    threads: [16, 8]
+    stages: 4
+    copy: block_raked
+    shared_a: m
+    blocks_per_sm: 4
+
   - name: fma_f64_64x64
     family: fma
     architectures: [sm_*, gfx*]
@@ -274,6 +296,18 @@ tiles:
     swizzle: padded
     blocks_per_sm: 2
 
+  - name: mma_f64_32x32
+    family: mma
+    architectures: [sm_90, sm_100, sm_103, sm_110, sm_120, sm_121]
+    types: [float64]
+    block: [32, 32, 16]
+    wave: [16, 16]
+    atom: m16n8k4
+    stages: 4
+    copy: block_raked
+    swizzle: padded
+    blocks_per_sm: 4
+
   - name: mma_f64_128x64
     family: mma
     architectures: [sm_90, sm_100, sm_103, sm_110, sm_120, sm_121]
@@ -315,6 +349,10 @@ tiles:
      block: [192, 192, 64], wave: [64, 192], stages: 4}
   - {name: wgmma_64x192, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
      block: [64, 192, 64], wave: [64, 192], stages: 6}
+  - {name: wgmma_64x128, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
+     block: [64, 128, 64], wave: [64, 128], stages: 8}
+  - {name: wgmma_128x96, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
+     block: [128, 96, 64], wave: [64, 96], stages: 6}
   - {name: wgmma_64x96, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
      block: [64, 96, 64], wave: [64, 96], stages: 8}
   - {name: wgmma_64x64, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
@@ -343,6 +381,12 @@ tiles:
      block: [128, 192, 128], wave: [64, 192], stages: 5}
   - {name: wgmma_i8_128x128, family: wgmma, architectures: [sm_90], types: [int8],
      block: [128, 128, 128], wave: [64, 128], stages: 6}
+  - {name: wgmma_i8_64x64, family: wgmma, architectures: [sm_90], types: [int8],
+     block: [64, 64, 128], wave: [64, 64], stages: 12}
+  - {name: wgmma_f8_64x32, family: wgmma, architectures: [sm_90], types: [float8_e4m3fn, float8_e5m2],
+     block: [64, 32, 128], wave: [64, 32], stages: 16}
+  - {name: wgmma_f8_128x64, family: wgmma, architectures: [sm_90], types: [float8_e4m3fn, float8_e5m2],
+     block: [128, 64, 128], wave: [64, 64], stages: 8}
   - {name: wgmma_f8_128x128, family: wgmma, architectures: [sm_90], types: [float8_e4m3fn, float8_e5m2],
      block: [128, 128, 128], wave: [64, 128], stages: 6}
   - {name: wgmma_f8_128x176, family: wgmma, architectures: [sm_90], types: [float8_e4m3fn, float8_e5m2],
@@ -353,6 +397,8 @@ tiles:
      block: [128, 256, 32], wave: [64, 256], stages: 4, math: tf32}
   - {name: wgmma_tf32_128x128, family: wgmma, architectures: [sm_90], types: [float32],
      block: [128, 128, 32], wave: [64, 128], stages: 6, math: tf32}
+  - {name: wgmma_tf32_64x64, family: wgmma, architectures: [sm_90], types: [float32],
+     block: [64, 64, 32], wave: [64, 64], stages: 12, math: tf32}
   - {name: wgmma_split_128x96, family: wgmma, architectures: [sm_90], types: [float32],
      block: [128, 96, 32], wave: [64, 96], stages: 4, math: split}
   - {name: wgmma_split_128x64, family: wgmma, architectures: [sm_90], types: [float32],

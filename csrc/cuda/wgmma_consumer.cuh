@@ -196,6 +196,7 @@ class WgmmaConsumer {
       *reinterpret_cast<Vector<Sum, 4>*>(arch::shared_memory() + offset + 128 * i) = {
           sums[i], sums[i + 1], sums[i + 2], sums[i + 3]};
     }
+    sm90::publish_shared_to_cluster();
     sm90::arrive_at_cluster();
     sm90::wait_for_cluster();
 

@@ -9,49 +9,12 @@
 #include "cuda/arch/tma.h"
 #include "cuda/arch/wgmma.h"
 #include "cuda/wgmma_layout.cuh"
-#include "kernels/chunk.h"
+#include "cuda/wgmma_slab.cuh"
 #include "kernels/formula.h"
 #include "kernels/run.h"
 #include "kernels/schedule.h"
 
 namespace tilegemm::detail {
-
-// Slab `index` of a warp's share of the tile, for elements of kSize bytes.
-template <class Layout, int kSize>
-struct Slab {
-  static constexpr int kColumns = kSlabLineBytes / kSize;
-  static constexpr int kLastColumns = Layout::kBlockN % kColumns;  // 0 if every slab is whole.
-  static constexpr int kAcross = ceil_div(Layout::kBlockN, kColumns);
-  static constexpr int kCount = Layout::kRepeats * kAcross;
-
-  uint32_t index;
-
-  TILEGEMM_DEVICE int row() const { return index / kAcross * kInstructionM; }
-  TILEGEMM_DEVICE int column() const { return index % kAcross * kColumns; }
-  TILEGEMM_DEVICE bool is_narrow() const { return kLastColumns && index % kAcross == kAcross - 1; }
-  TILEGEMM_DEVICE int columns() const { return is_narrow() ? kLastColumns : kColumns; }
-  TILEGEMM_DEVICE int first_value() const {
-    return (index / kAcross * Layout::kBlockN + column()) / 2;
-  }
-
-  // Where its buffer has an element: in TMA's swizzle for lines of that length, except that a
-  // narrow slab's rows have none.
-  template <bool kByColumn>
-  TILEGEMM_DEVICE uint32_t offset(uint32_t row, uint32_t column) const {
-    if (is_narrow() && !kByColumn) return kSize * (row * kLastColumns + column);
-    return swizzled<(kByColumn ? kSlabRows : kColumns) * kSize>(
-        kSize * (kByColumn ? column * kSlabRows + row : row * kColumns + column));
-  }
-
-  // The address of an element, from that of a lane's first. The swizzle is linear in XOR, and the
-  // lane's bits of the coordinates are not the step's, so one instruction does it.
-  template <bool kByColumn>
-  TILEGEMM_DEVICE char* step(uint32_t first, uint32_t down, uint32_t across) const {
-    const uint32_t move = offset<kByColumn>(down, across), mixed = 0x70;
-    return arch::shared_memory() +
-           (is_narrow() && !kByColumn ? first + move : (first ^ (move & mixed)) + (move & ~mixed));
-  }
-};
 
 template <class Layout>
 class WgmmaEpilogue {
@@ -310,18 +273,35 @@ class WgmmaEpilogue {
     if (output.has_maps && ends_on_chunk && !cuts_group) {
       store_boxes<Stored, kByColumn>(values, matrix, output);
     } else {
-      sm90::wait_for_store_reads<0>();
-      TILEGEMM_NO_UNROLL
-      for (uint32_t index = 0; index < Part::kCount; ++index) {
-        const int lane = sm90::fresh_lane_index();
-        arch::sync_wave();
-        TILEGEMM_UNROLL
-        for (uint32_t known = 0; known < Part::kCount; ++known) {
-          if (known == index) put_slab<Stored, kByColumn>(values, Part{known}, buffer_at(0), lane);
-        }
-        arch::sync_wave();
-        copy_out<Stored, kByColumn>(matrix, Part{index}, arch::shared_memory() + buffer_at(0),
-                                    lane);
+      store_by_lanes<Stored, kByColumn>(values, matrix);
+    }
+  }
+
+  template <class Stored, bool kByColumn, class Value>
+  TILEGEMM_DEVICE void store_by_lanes(const Values<Value>& values, const Matrix& matrix) const {
+    using Part = Slab<Layout, sizeof(Stored)>;
+    const char* const buffer = arch::shared_memory() + buffer_at(0);
+    Stored* const corner = static_cast<Stored*>(matrix.data) +
+                           split_ * params_.launch.split_stride + offset_of(matrix, 0, 0);
+    sm90::wait_for_store_reads<0>();
+    TILEGEMM_NO_UNROLL
+    for (uint32_t index = 0; index < Part::kCount; ++index) {
+      const Part slab{index};
+      const int lane = sm90::fresh_lane_index();
+      const int rows = smaller(rows_ - slab.row(), int{kSlabRows});
+      const int columns = smaller(columns_ - slab.column(), slab.columns());
+      if (rows <= 0 || columns <= 0) continue;
+      arch::sync_wave();
+      TILEGEMM_UNROLL
+      for (uint32_t known = 0; known < Part::kCount; ++known) {
+        if (known == index) put_slab<Stored, kByColumn>(values, Part{known}, buffer_at(0), lane);
+      }
+      arch::sync_wave();
+      const int64_t offset = slab.row() * matrix.row_stride + slab.column() * matrix.column_stride;
+      if (!kByColumn && matrix.column_stride == 1 && columns == Part::kColumns) {
+        copy_rows(buffer, corner + offset, matrix.row_stride, rows, lane);
+      } else {
+        copy_elements<kByColumn>(slab, buffer, corner + offset, matrix, rows, columns, lane);
       }
     }
   }
@@ -384,74 +364,6 @@ class WgmmaEpilogue {
           }
         }
       }
-    }
-  }
-
-  // For lines that start anywhere: neighbouring lanes still store neighbouring elements.
-  template <class Stored, bool kByColumn, class Part>
-  TILEGEMM_DEVICE void copy_out(const Matrix& matrix, Part slab, const char* buffer,
-                                int lane) const {
-    constexpr int kBatch = 8;  // Loads in flight.
-    const int rows = smaller(rows_ - slab.row(), int{kSlabRows});
-    const int columns = smaller(columns_ - slab.column(), slab.columns());
-    Stored* const first = static_cast<Stored*>(matrix.data) + split_ * params_.launch.split_stride +
-                          offset_of(matrix, slab.row(), slab.column());
-    if constexpr (!kByColumn) {
-      if (matrix.column_stride == 1)
-        return copy_rows(first, matrix.row_stride, rows, columns, slab, buffer, lane);
-    }
-    // A lane has one place along the lines, and takes kBatch lines at a time.
-    const int length = kByColumn ? rows : columns, lines = kByColumn ? columns : rows;
-    const int64_t line_stride = kByColumn ? matrix.column_stride : matrix.row_stride;
-    constexpr int kLanes = kByColumn ? kSlabRows : arch::kWaveSize;
-    TILEGEMM_NO_UNROLL
-    for (int along = lane % kLanes; along < length; along += kLanes) {
-      TILEGEMM_NO_UNROLL
-      for (int line = lane / kLanes * kBatch; line < lines;
-           line += arch::kWaveSize / kLanes * kBatch) {
-        Array<Stored, kBatch> batch;
-        TILEGEMM_UNROLL
-        for (int i = 0; i < kBatch; ++i) {
-          batch[i] = *reinterpret_cast<const Stored*>(
-              buffer + (kByColumn ? slab.template offset<true>(along, line + i)
-                                  : slab.template offset<false>(line + i, along)));
-        }
-        Stored* address =
-            first + line * line_stride + along * (kByColumn ? 1 : matrix.column_stride);
-        TILEGEMM_UNROLL
-        for (int i = 0; i < kBatch; ++i, address += line_stride) {
-          if (line + i < lines) *address = batch[i];
-        }
-      }
-    }
-  }
-
-  // Eight lanes take a row: each a chunk that is aligned in the matrix, and then an element of its
-  // ends.
-  template <class Stored, class Part>
-  static TILEGEMM_DEVICE void copy_rows(Stored* first, int64_t row_stride, int rows, int columns,
-                                        Part slab, const char* buffer, int lane) {
-    constexpr int kLength = 16 / sizeof(Stored);
-    const int place = lane % 8;
-    _Pragma("unroll 2") for (int row = lane / 8; row < rows; row += 4) {
-      const auto staged = [&](int column) {
-        return buffer + slab.template offset<false>(row, column);
-      };
-      const auto chunk = [&](int index) {
-        return *reinterpret_cast<const Chunk*>(staged(index * kLength));
-      };
-      Stored* const line = first + row * row_stride;
-      const int head = -reinterpret_cast<uintptr_t>(line) % 16 / sizeof(Stored);
-      const int chunks = (columns + kLength - head) / kLength - 1;  // Or -1, in the shortest rows.
-      if (place < chunks) {
-        *reinterpret_cast<Chunk*>(line + head + place * kLength) =
-            cut_chunk(chunk(place), chunk(head ? place + 1 : place), head * sizeof(Stored));
-      }
-      const int tail = head + chunks * kLength + place;
-      if (place < smaller(head, columns))
-        line[place] = *reinterpret_cast<const Stored*>(staged(place));
-      if (chunks >= 0 && tail < columns)
-        line[tail] = *reinterpret_cast<const Stored*>(staged(tail));
     }
   }
 

@@ -93,7 +93,7 @@ struct WgmmaKernel {
   static TILEGEMM_DEVICE void await_barriers(const Launch& launch) {
     sm90::sync_threads(0, Config::kThreads);
     if (!shares_operands(launch)) return;
-    sm90::arrive_at_cluster_relaxed();
+    sm90::arrive_at_cluster();
     sm90::wait_for_cluster();
   }
 
@@ -126,7 +126,7 @@ struct WgmmaKernel {
     }
     arch::sync_wave();
     sm90::arrive_among_threads(0, Config::kThreads);
-    if (shares_operands(launch)) sm90::arrive_at_cluster_relaxed();
+    if (shares_operands(launch)) sm90::arrive_at_cluster();
 
     WorkQueue queue(launch, Config::kBlockM * launch.cluster_m, Config::kBlockN * launch.cluster_n,
                     sm90::cluster_index(), sm90::cluster_count());

@@ -2,7 +2,9 @@
 // small or bound by memory, that beats packing the operand first.
 //
 // The producer copies the aligned chunks that hold each line: one more than the line has, so the
-// last goes to a place apart. The consumers then shift each line into place.
+// last goes to a place apart. The consumers then shift each line into place. Every eighth line, of
+// every step, strays by the same number of bytes, so a lane that keeps to those has little to work
+// out.
 #pragma once
 
 #include "cuda/arch/async_copy.h"
@@ -36,31 +38,25 @@ class StrayLines {
 
   // By one warp. What lies past the matrix arrives as zeros.
   TILEGEMM_DEVICE void copy_next_step(uint32_t stage) {
+    constexpr int kLinesAtOnce = arch::kWaveSize / kChunks;
     char* const memory = arch::shared_memory() + stage * Layout::kStageBytes;
-    const auto copy = [&](char* target, uint32_t line, int chunk) {
-      const uint32_t span = kAlongK ? 0 : line / Layout::kBlockK,
-                     index = line - span * Layout::kBlockK;
-      const int length = kAlongK               ? smaller(depth_, 2 * Layout::kBlockK)
-                         : int(index) < depth_ ? extent_ - int(span) * Operand::kSpan
-                                               : -Layout::kBlockK;
-      const uintptr_t start = first_ + index * line_stride_ + span * kLineBytes;
-      const int bytes = length * kElementBytes + int(start % 16) - 16 * chunk;
-      arch::copy_async<16>(target, reinterpret_cast<const char*>(start / 16 * 16) + 16 * chunk,
-                           bytes < 0 ? 0 : smaller(bytes, 16));
-    };
     const uint32_t lane = sm90::fresh_lane_index();
-    _Pragma("unroll 4") for (uint32_t line = lane / kChunks; line < lines(); line += 32 / kChunks) {
-      copy(memory + offset_of(line, lane % kChunks), line, lane % kChunks);
-    }
-    TILEGEMM_NO_UNROLL
-    for (uint32_t line = lane; line < lines(); line += 32) {
-      copy(memory + kOverhangs + 16 * line, line, kChunks);
+    TILEGEMM_UNROLL
+    for (int span = 0; span < (kAlongK ? 1 : Operand::kSpans); ++span) {
+      const int top = span * Layout::kBlockK;
+      TILEGEMM_UNROLL
+      for (int first = 0; first < 8; first += kLinesAtOnce) {
+        const uint32_t line = first + lane / kChunks, chunk = lane % kChunks;
+        copy_down<round_up(kLinesAtOnce, 8), kLineBytes>(memory + offset_of(top + line, chunk),
+                                                         span, line, chunk);
+      }
+      copy_down<arch::kWaveSize, 16>(memory + kOverhangs + 16 * (top + lane), span, lane, kChunks);
     }
     first_ += kAlongK ? kLineBytes : Layout::kBlockK * line_stride_;
     depth_ -= Layout::kBlockK;
   }
 
-  // By kThreads threads. Every eighth line, of every step, strays by the same number of bytes.
+  // By kThreads threads.
   template <int kThreads>
   TILEGEMM_DEVICE void realign(uint32_t stage, uint32_t thread) const {
     constexpr int kLinesAtOnce = kThreads / kChunks;
@@ -95,6 +91,24 @@ class StrayLines {
   }
 
  private:
+  // One chunk of every kStep-th line.
+  template <int kStep, int kTargetLineBytes>
+  TILEGEMM_DEVICE void copy_down(char* target, int span, int line, int chunk) const {
+    constexpr int kEnd = kAlongK ? Operand::kExtent : Layout::kBlockK;
+    const int length =
+        kAlongK ? smaller(depth_, 2 * Layout::kBlockK) : extent_ - span * Operand::kSpan;
+    const uintptr_t start = first_ + line * line_stride_ + span * kLineBytes;
+    const int left = length * kElementBytes + int(start % 16) - 16 * chunk;
+    const int bytes = left < 0 ? 0 : smaller(left, 16);
+    const char* source = reinterpret_cast<const char*>(start / 16 * 16) + 16 * chunk;
+    const int inside = (kAlongK ? extent_ : depth_) - line;
+    TILEGEMM_UNROLL
+    for (int down = 0; down < kEnd; down += kStep, source += kStep * line_stride_) {
+      if (kAlongK && down >= inside) break;
+      arch::copy_async<16>(target + down * kTargetLineBytes, source, down < inside ? bytes : 0);
+    }
+  }
+
   // Rows past the matrix reach no stored result, so they are left as they are.
   TILEGEMM_DEVICE uint32_t lines() const { return kAlongK ? extent_ : kLines; }
 

@@ -20,6 +20,7 @@ from scipy.optimize import least_squares
 import torch_tilegemm
 from torch_tilegemm._bench.shapes import Shape
 from torch_tilegemm._bench.workload import Workload
+from torch_tilegemm._plans import set_tuned
 
 Vector = NDArray[np.float64]
 
@@ -75,6 +76,7 @@ def predictor(library: Path, timings: Sequence[Timed]) -> Callable[[Vector], lis
     for timed in timings:
         workload = Workload(timed.shape, torch.device("meta"))
         arguments = workload.gemm_arguments(workload.blank_inputs())
+        set_tuned("cpu", "", "", False)  # Empties the cache: layouts of a vector share plans.
         for plan in timed.plans:
             torch_tilegemm.explain(**arguments, tile=plan)
     ends = np.cumsum([len(timed.plans) for timed in timings])

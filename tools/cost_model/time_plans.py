@@ -7,16 +7,17 @@ import dataclasses
 import itertools
 import json
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import torch
 from tqdm import tqdm
 
 from torch_tilegemm._bench import shapes, timing
-from torch_tilegemm._bench.workload import Expression, Workload
+from torch_tilegemm._bench.workload import Expression, Inputs, Workload
 from torch_tilegemm._plans import Plan, candidates
 
+GPU = torch.device("cuda", 0)
 EVENT_MICROSECONDS = 2.5  # What an event adds to a graph, on an H100.
 TURN_MICROSECONDS = 150
 INPUT_BYTES = 1 << 30
@@ -35,40 +36,37 @@ def sample(plans: Sequence[Plan], count: int) -> list[Plan]:
 
 
 def microseconds(
-    workload: Workload, contenders: Mapping[str, Expression], estimate: float
+    contenders: Mapping[str, Expression], inputs: Iterator[Inputs], calls: int
 ) -> dict[str, float]:
     """From one graph for all the contenders, since making a graph takes longer than running it."""
-    calls = min(max(2, round(TURN_MICROSECONDS / estimate)), 8)
-    fitting = max(2, INPUT_BYTES // workload.input_bytes)
-    inputs = itertools.cycle(workload.make_inputs(min(fitting, len(contenders) * (calls + 1))))
     events = {
         name: [torch.cuda.Event(enable_timing=True, external=True) for _ in range(2)]
         for name in contenders
     }
     graph = torch.cuda.CUDAGraph()
     graph.capture_begin()
-    for name, call in contenders.items():
-        call(**next(inputs))  # Brings the kernel's code into the caches.
+    for index, (name, call) in enumerate(contenders.items()):
+        # These bring the kernel's code into the caches. A graph's first kernels also run slowly.
+        for _ in range(1 if index else 3 * calls):
+            call(**next(inputs))
         events[name][0].record()
         for _ in range(calls):
             call(**next(inputs))
         events[name][1].record()
     graph.capture_end()
 
-    replays = []
-    for _ in range(2):
-        timing.flush_cache(workload.device)
+    for _ in range(2):  # The first replay uploads the graph.
+        timing.flush_cache(GPU)
         graph.replay()
-        torch.cuda.synchronize()
-        replays.append({name: start.elapsed_time(end) for name, (start, end) in events.items()})
+    torch.cuda.synchronize()
     return {
-        name: round((1000 * min(each[name] for each in replays) - EVENT_MICROSECONDS) / calls, 3)
-        for name in contenders
+        name: (1000 * start.elapsed_time(end) - EVENT_MICROSECONDS) / calls
+        for name, (start, end) in events.items()
     }
 
 
 def time_shape(shape: shapes.Shape, most: int) -> dict[str, object]:
-    workload = Workload(shape, torch.device("cuda"))
+    workload = Workload(shape, GPU)
     with timing.timing_stream(workload.device), workload.stock_precision():
         (inputs,) = workload.make_inputs(1)
         plans = candidates(**workload.gemm_arguments(inputs))
@@ -80,7 +78,13 @@ def time_shape(shape: shapes.Shape, most: int) -> dict[str, object]:
                 peer(**inputs)
                 peers[name] = peer
         ours = {plan.plan: workload.ours(plan.plan) for plan in plans}
-        times = microseconds(workload, ours | peers, estimate)
+        contenders = random.sample([*(ours | peers).items()], len(ours) + len(peers))
+        calls = min(max(2, round(TURN_MICROSECONDS / estimate)), 8)
+        fitting = max(2, INPUT_BYTES // workload.input_bytes)
+        copies = itertools.cycle(workload.make_inputs(min(fitting, len(contenders) * (calls + 1))))
+        # In both orders, since the clocks drift.
+        there, back = (microseconds(dict(contenders[::way]), copies, calls) for way in (1, -1))
+    times = {name: round((there[name] + back[name]) / 2, 3) for name in there}
     return {
         "shape": dataclasses.asdict(shape),
         "plans": {name: times[name] for name in ours},

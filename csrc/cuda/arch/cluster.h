@@ -49,17 +49,22 @@ TILEGEMM_DEVICE void arrive_in_cluster_if(bool condition, uint32_t mbarrier) {
       : "memory");
 }
 
-// The two halves of a barrier for every thread of the cluster that has not exited.
+// The two halves of a barrier for every thread of the cluster that has not exited. An arrival makes
+// no earlier writes visible by itself.
 TILEGEMM_DEVICE void arrive_at_cluster() {
-  asm volatile("barrier.cluster.arrive.aligned;" ::: "memory");
+  asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
 }
 TILEGEMM_DEVICE void wait_for_cluster() {
   asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
 }
 
-// An arrival that makes no earlier writes visible.
-TILEGEMM_DEVICE void arrive_at_cluster_relaxed() {
-  asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
+// Goes between this thread's writes to its block's shared memory and its arrival.
+TILEGEMM_DEVICE void publish_shared_to_cluster() {
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+#else  // This one also waits for global memory.
+  asm volatile("fence.acq_rel.cluster;" ::: "memory");
+#endif
 }
 
 }  // namespace tilegemm::detail::sm90
