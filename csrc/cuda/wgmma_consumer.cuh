@@ -46,7 +46,8 @@ class WgmmaConsumer {
         epilogue_.prefetch_c(task);
         if (Layout::kPingpong && count > 0) Layout::turn(consumer_).wait((count - 1) / 2 % 2);
         multiply(task, steps, sums);
-        const bool finishes = Layout::kPingpong || launch_.cluster_k == 1 || add_up_splits(sums);
+        const bool finishes =
+            Layout::kPingpong || launch_.cluster_k == 1 || add_up_splits(task, sums);
         if (launch_.epilogue.bias.data) Layout::bias_ready(count).wait(count / 2 % 2);
         if (finishes) epilogue_.finish(task, Layout::bias(count), sums);
       }
@@ -186,7 +187,7 @@ class WgmmaConsumer {
 
   // The cluster's blocks have each summed a part of K. They lay their sums out where the stages
   // were, and share the warps' rows among them. Returns whether this block has this warp's total.
-  TILEGEMM_DEVICE bool add_up_splits(Sums& sums) const {
+  TILEGEMM_DEVICE bool add_up_splits(const Task& task, Sums& sums) const {
     constexpr int kWarpBytes = sizeof(Sums) * arch::kWaveSize;
     static_assert(Layout::kTileWarps * kWarpBytes <= Layout::kSlabsOffset || Layout::kPingpong);
     const int offset = warp_ * kWarpBytes + 16 * sm90::fresh_lane_index();
@@ -210,6 +211,8 @@ class WgmmaConsumer {
             sm90::address_in_block(Layout::address(offset), place_.rank_of_split(launch_, split));
         TILEGEMM_UNROLL
         for (int i = 0; i < Sums::kSize; i += 4) {
+          // The test also keeps the compiler from starting more loads than it has registers for.
+          if (i > 0 && i % 48 == 0 && i >= Layout::needed_sums(task.columns)) break;
           const auto part = bit_cast<Array<Sum, 4>>(sm90::load_from_cluster(theirs + 128 * i));
           TILEGEMM_UNROLL
           for (int j = 0; j < 4; ++j) sums[i + j] = multiply_add(Sum{1}, part[j], sums[i + j]);

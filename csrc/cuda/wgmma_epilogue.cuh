@@ -71,6 +71,8 @@ class WgmmaEpilogue {
 
   TILEGEMM_DEVICE void drain() const { sm90::wait_for_store_reads<0>(); }
 
+  TILEGEMM_DEVICE int needed_values() const { return Layout::needed_sums(columns_); }
+
   // Reads are clamped to the tile's part of the matrix. What lies outside it is never stored.
   TILEGEMM_DEVICE void scale(Values<float>& values, const Matrix& scale) const {
     const float* first = static_cast<const float*>(scale.data) + offset_of(scale, 0, 0);
@@ -83,10 +85,9 @@ class WgmmaEpilogue {
 
   template <class Value>
   TILEGEMM_DEVICE void add_c(Values<Value>& values, Value beta, const Matrix& c) {
-    if constexpr (std::is_same_v<Value, float>) {
-      if (size_of(c.type) == 2) return add_c_of<uint16_t>(values, beta, c);
-    }
-    add_c_of<Value>(values, beta, c);
+    with_type<Value, Types::kUsual>(c.type, [&](auto stored) TILEGEMM_INLINE_LAMBDA {
+      add_c_of<decltype(stored)>(values, beta, c);
+    });
   }
 
   template <class Value>
@@ -168,61 +169,36 @@ class WgmmaEpilogue {
     }
   }
 
-  // As many slabs are on their way as there are buffers. Only add_slab is unrolled.
-  template <class Bits, class Value>
+  // As many slabs are on their way as there are buffers.
+  template <class Stored, class Value>
   TILEGEMM_DEVICE void add_c_of(Values<Value>& values, Value beta, const Matrix& c) {
-    using Part = Slab<Layout, sizeof(Bits)>;
+    using Part = Slab<Layout, sizeof(Stored)>;
     constexpr uint32_t kAhead = smaller(int{kBuffers}, int{Part::kCount}) - 1;
-    sm90::wait_for_store_reads<0>();
-    TILEGEMM_NO_UNROLL
-    for (uint32_t next = 0; next < Part::kCount + kAhead; ++next) {
+    const Stored* const corner = static_cast<const Stored*>(c.data) + offset_of(c, 0, 0);
+    const auto step = [&](uint32_t next, auto in_chunks) TILEGEMM_INLINE_LAMBDA {
       arch::sync_wave();
-      if (next < Part::kCount) fetch<Bits>(c, Part{next}, buffer_at(next % kBuffers));
+      if (const Part slab{next}; next < Part::kCount && slab.column() < columns_) {
+        fetch_slab<in_chunks()>(slab, arch::shared_memory() + buffer_at(next % kBuffers), corner, c,
+                                rows_ - slab.row(), columns_ - slab.column(),
+                                sm90::fresh_lane_index());
+      }
       arch::commit_copies();
-      if (next + 1 <= kAhead) continue;
+      if (next + 1 <= kAhead) return;
       arch::wait_for_copies<kAhead>();
       arch::sync_wave();
       TILEGEMM_UNROLL
       for (uint32_t known = 0; known < Part::kCount; ++known) {
-        if (known + kAhead != next) continue;
-        if constexpr (sizeof(Bits) == 4) {
-          add_slab<Value>(values, beta, Part{known});
-        } else {
-          c.type == DType::kFloat16 ? add_slab<Half>(values, beta, Part{known})
-                                    : add_slab<BFloat16>(values, beta, Part{known});
-        }
+        if (known + kAhead == next && Part{known}.column() < columns_)
+          add_slab<Stored>(values, beta, Part{known});
       }
-    }
-  }
-
-  // Starts a slab of c on its way to a buffer.
-  template <class Stored, class Part>
-  TILEGEMM_DEVICE void fetch(const Matrix& c, Part slab, uint32_t buffer_offset) const {
-    char* const buffer = arch::shared_memory() + buffer_offset;
-    const int lane = sm90::fresh_lane_index();
-    const int rows = smaller(rows_ - slab.row(), int{kSlabRows});
-    const int columns = smaller(columns_ - slab.column(), slab.columns());
-    const Stored* first =
-        static_cast<const Stored*>(c.data) + offset_of(c, slab.row(), slab.column());
-    if (c.column_stride == 1 && has_aligned_lines(c)) {
-      const int column = lane % 8 * (16 / sizeof(Stored));
-      const int bytes = smaller<int>(16, (columns - column) * int{sizeof(Stored)});
+    };
+    sm90::wait_for_store_reads<0>();
+    if (params_.c_has_chunks) {
       TILEGEMM_UNROLL
-      for (int pass = 0; pass < kSlabRows / 4; ++pass) {
-        const int row = 4 * pass + lane / 8;
-        if (row < rows && bytes > 0) {
-          arch::copy_async<16>(buffer + slab.template offset<false>(row, column),
-                               first + row * c.row_stride + column, bytes);
-        }
-      }
+      for (uint32_t next = 0; next < Part::kCount + kAhead; ++next) step(next, std::true_type{});
     } else {
-      _Pragma("unroll 2") for (int index = lane; index < rows * Part::kColumns;
-                               index += arch::kWaveSize) {
-        const int row = uint32_t(index) / Part::kColumns, column = uint32_t(index) % Part::kColumns;
-        if (column >= columns) continue;
-        *reinterpret_cast<Stored*>(buffer + slab.template offset<false>(row, column)) =
-            first[row * c.row_stride + column * c.column_stride];
-      }
+      TILEGEMM_NO_UNROLL
+      for (uint32_t next = 0; next < Part::kCount + kAhead; ++next) step(next, std::false_type{});
     }
   }
 

@@ -119,6 +119,11 @@ struct WgmmaLayout : Config {
   // A thread's sums, for one instruction after another. Each eight lie in a square of 16 x 16.
   using Sums = Array<Sum, kRepeats * kBlockN / 2>;
 
+  // Those from this one on lie outside a tile that has only so many columns.
+  static TILEGEMM_DEVICE int needed_sums(int columns) {
+    return (kRepeats - 1) * kBlockN / 2 + (columns + 7) / 8 * 4;
+  }
+
   // The producer gives up registers only where the consumers need more than an even share.
   static constexpr bool kTradesRegisters = kConsumers > 1;
   static constexpr int kProducerRegisters = kConsumers == 2 ? 40 : 56;

@@ -42,7 +42,8 @@ struct WgmmaParams {
   OutputStore d, pre_activation;
   Prefetch prefetches[2];
   Launch launch;
-  bool only_rounds;  // d is the sum and perhaps a bias, in 16 bits, and TMA can store all of it.
+  bool c_has_chunks;  // Its rows are contiguous, and start on 16 bytes.
+  bool only_rounds;   // d is the sum and perhaps a bias, in 16 bits, and TMA can store all of it.
 };
 
 struct WgmmaShape {

@@ -1,4 +1,4 @@
-// A slab of results in shared memory: its layout, and its ways out where TMA can't store it.
+// A slab of c or of results in shared memory: its layout, and its ways in and out without TMA.
 #pragma once
 
 #include "cuda/wgmma_layout.cuh"
@@ -43,6 +43,47 @@ struct Slab {
   }
 };
 
+// Starts a slab of `matrix` on its way to a buffer. `rows` and `columns` are left of the tile, from
+// the slab's corner on.
+template <bool kInChunks, class Part, class Stored>
+TILEGEMM_DEVICE void fetch_slab(Part slab, char* buffer, const Stored* corner, const Matrix& matrix,
+                                int rows, int columns, uint32_t lane) {
+  columns = smaller(columns, slab.columns());
+  if constexpr (kInChunks) {
+    const int column = lane % 8 * (16 / sizeof(Stored));
+    const int bytes = smaller<int>(16, (columns - column) * int{sizeof(Stored)});
+    const Stored* source =
+        corner + (slab.row() + lane / 8) * matrix.row_stride + slab.column() + column;
+    TILEGEMM_UNROLL
+    for (int down = 0; down < kSlabRows; down += 4, source += 4 * matrix.row_stride) {
+      const int row = down + lane / 8;
+      if (row < rows && bytes > 0) {
+        arch::copy_async<16>(buffer + slab.template offset<false>(row, column), source, bytes);
+      }
+    }
+  } else {
+    constexpr int kBatch = 8;  // Loads in flight.
+    TILEGEMM_NO_UNROLL
+    for (int column = lane; column < columns; column += arch::kWaveSize) {
+      const Stored* source =
+          corner + slab.row() * matrix.row_stride + (slab.column() + column) * matrix.column_stride;
+      TILEGEMM_NO_UNROLL
+      for (int row = 0; row < smaller(rows, int{kSlabRows}); row += kBatch) {
+        Array<Stored, kBatch> batch = {};
+        TILEGEMM_UNROLL
+        for (int i = 0; i < kBatch; ++i, source += matrix.row_stride) {
+          if (row + i < rows) batch[i] = *source;
+        }
+        TILEGEMM_UNROLL
+        for (int i = 0; i < kBatch; ++i) {
+          *reinterpret_cast<Stored*>(buffer + slab.template offset<false>(row + i, column)) =
+              batch[i];
+        }
+      }
+    }
+  }
+}
+
 // For any strides. A lane has one place along the lines, and takes kBatch lines at a time.
 template <bool kByColumn, class Part, class Stored>
 TILEGEMM_DEVICE void copy_elements(Part slab, const char* buffer, Stored* first,
@@ -72,35 +113,44 @@ TILEGEMM_DEVICE void copy_elements(Part slab, const char* buffer, Stored* first,
   }
 }
 
-// For a slab of full width, whose rows are contiguous but start anywhere. A row is seven aligned
-// chunks, and a chunk's worth of elements at its two ends. Four lanes share every eighth row, as
-// those start alike.
+// For a slab of full width, whose rows are contiguous but start anywhere. The L2 cache is slow to
+// take a part of a 32-byte sector, so a row goes as three whole sectors, and one store for its
+// ends.
 template <class Stored>
 TILEGEMM_DEVICE void copy_rows(const char* buffer, Stored* first, int64_t row_stride, int rows,
                                uint32_t lane) {
-  const uint32_t row = lane / 4, place = lane % 4;
-  char* target = reinterpret_cast<char*>(first + row * row_stride);
-  const uint32_t head_bytes = -uint32_t(reinterpret_cast<uintptr_t>(target)) % 16;
+  constexpr uint32_t kSectorBytes = 32, kWholeBytes = 3 * kSectorBytes;
+  const auto start_of = [&](uint32_t row) {
+    return reinterpret_cast<char*>(first + row * row_stride);
+  };
+  const auto head_of = [](char* start) {
+    return -uint32_t(reinterpret_cast<uintptr_t>(start)) % kSectorBytes;
+  };
+  const auto staged = [&](uint32_t row, uint32_t byte) {
+    return buffer + row * kSlabLineBytes + (byte ^ row % 8 * 16);
+  };
+
+  const uint32_t row = lane / 2;
+  char* target = start_of(row);
+  const uint32_t head = head_of(target);
   TILEGEMM_UNROLL
-  for (int down = 0; down < kSlabRows; down += 8, target += 8 * row_stride * sizeof(Stored)) {
-    const bool inside = int(row) + down < rows;
-    const auto staged = [&](uint32_t byte) {
-      return buffer + (row + down) * kSlabLineBytes + (byte % kSlabLineBytes ^ row * 16);
+  for (uint32_t sector = 0; sector < kWholeBytes; sector += kSectorBytes) {
+    const uint32_t byte = head + lane % 2 * 16 + sector;
+    const auto chunk_at = [&](uint32_t at) {
+      return *reinterpret_cast<const Chunk*>(staged(row, at / 16 * 16));
     };
-    TILEGEMM_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      const uint32_t byte = 64 * half + 16 * place;
-      const Chunk chunk = cut_chunk(*reinterpret_cast<const Chunk*>(staged(byte)),
-                                    *reinterpret_cast<const Chunk*>(staged(byte + 16)), head_bytes);
-      if (inside && byte < 7 * 16) *reinterpret_cast<Chunk*>(target + head_bytes + byte) = chunk;
-    }
-    TILEGEMM_UNROLL
-    for (int done = 0; done < 16; done += 4 * sizeof(Stored)) {
-      const uint32_t within = done + place * sizeof(Stored);
-      const uint32_t byte = within < head_bytes ? within : 7 * 16 + within;
-      const Stored element = *reinterpret_cast<const Stored*>(staged(byte));
-      if (inside) *reinterpret_cast<Stored*>(target + byte) = element;
-    }
+    const Chunk chunk = cut_chunk(chunk_at(byte), chunk_at(byte + 16), head % 16);
+    if (int(row) < rows) *reinterpret_cast<Chunk*>(target + byte) = chunk;
+  }
+
+  constexpr uint32_t kLanes = kSectorBytes / sizeof(Stored), kRowsAtOnce = arch::kWaveSize / kLanes;
+  const uint32_t within = lane % kLanes * sizeof(Stored);
+  target = start_of(lane / kLanes);
+  _Pragma("unroll 4") for (uint32_t down = 0; down < kSlabRows; down += kRowsAtOnce) {
+    const uint32_t byte = within < head_of(target) ? within : kWholeBytes + within;
+    const Stored element = *reinterpret_cast<const Stored*>(staged(down + lane / kLanes, byte));
+    if (int(down + lane / kLanes) < rows) *reinterpret_cast<Stored*>(target + byte) = element;
+    target += kRowsAtOnce * sizeof(Stored) * row_stride;
   }
 }
 

@@ -15,6 +15,8 @@ template <Types kTypes, int kLength>
 struct RunPatch {
   const Run<kLength>& run;
 
+  static TILEGEMM_DEVICE int needed_values() { return kLength; }
+
   template <class Value>
   TILEGEMM_DEVICE void scale(Array<Value, kLength>& values, const Matrix& scale) const {
     const auto factors = run.template read<float, Value>(scale);

@@ -29,13 +29,13 @@ template <class Patch, class Value, int kCount>
 TILEGEMM_DEVICE void apply_formula(const Epilogue& epilogue, Patch& patch, bool blank,
                                    Array<Value, kCount>& values) {
   if (!blank) {
-    if (!is_one(epilogue.alpha)) {
+    if (!is_one(epilogue.alpha)) [[unlikely]] {
       const Value alpha = value_of<Value>(epilogue.alpha);
       TILEGEMM_UNROLL
       for (int i = 0; i < kCount; ++i) values[i] = multiply_add(alpha, values[i], Value{});
     }
     if constexpr (std::is_floating_point_v<Value>) {
-      if (epilogue.a_scale.data || epilogue.b_scale.data) {
+      if (epilogue.a_scale.data || epilogue.b_scale.data) [[unlikely]] {
         TILEGEMM_NO_UNROLL
         for (int side = 0; side < 2; ++side) {
           const Matrix& scale = side == 0 ? epilogue.a_scale : epilogue.b_scale;
@@ -43,7 +43,8 @@ TILEGEMM_DEVICE void apply_formula(const Epilogue& epilogue, Patch& patch, bool 
         }
       }
     }
-    if (epilogue.c.data) patch.add_c(values, value_of<Value>(epilogue.beta), epilogue.c);
+    if (epilogue.c.data) [[unlikely]]
+      patch.add_c(values, value_of<Value>(epilogue.beta), epilogue.c);
     if (epilogue.bias.data) patch.add_bias(values, epilogue.bias);
   }
 
@@ -52,7 +53,7 @@ TILEGEMM_DEVICE void apply_formula(const Epilogue& epilogue, Patch& patch, bool 
   for (int output = epilogue.pre_activation.data ? 0 : 1; output < 2; ++output) {
     if constexpr (!std::is_integral_v<Value>) {
       if (output == 1 && !blank && epilogue.activation != Transform::kNone) {
-        apply(epilogue.activation, values);
+        apply(epilogue.activation, values, patch.needed_values());
       }
     }
     patch.store(values, output == 0 ? epilogue.pre_activation : epilogue.d);

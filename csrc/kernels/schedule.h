@@ -83,26 +83,28 @@ class WorkQueue {
     item.k_end = item.blank ? 0 : by_rows ? launch_.k : end_;
     const uint32_t tile = index_ - (end_index_ - tiles_m_ * launch_.tiles_n);
     place(item, tile, tiles_m_, by_rows ? begin_ : 0, by_rows ? end_ : launch_.m,
-          [](uint32_t rows_left) { return rows_left; });
+          [](uint32_t lines_left) { return lines_left; });
     index_ += step_;
     return true;
   }
 
  private:
-  // Walks down a band of tile rows, then across, so that tiles in flight form a compact patch. Odd
-  // bands run right to left, to start on the columns of b that are still in the L2 cache.
-  template <class LastHeight>
+  // Odd bands run backwards, to start on the part of an operand that is still in the L2 cache.
+  template <class LastWidth>
   TILEGEMM_HOST_DEVICE void place(WorkItem& item, uint32_t tile, uint32_t tiles_m,
                                   uint32_t row_begin, uint32_t row_end,
-                                  LastHeight last_height) const {
+                                  LastWidth last_width) const {
     const ItemOrder& order = launch_.order;
+    const uint32_t lines = order.bands_of_columns ? launch_.tiles_n : tiles_m;
+    const uint32_t length = order.bands_of_columns ? tiles_m : launch_.tiles_n;
     const uint32_t band = tile / order.band_tiles, within = tile - band * order.band_tiles;
-    const uint32_t top = band * order.band, rows_left = tiles_m - top;
-    using Height = decltype(last_height(0));
-    const Height height = rows_left < order.band ? last_height(rows_left) : Height(order.band);
-    const uint32_t across = within / height, down = within - across * height;
-    const uint32_t row = row_begin + (top + down) * tile_m_;
-    const uint32_t column = (band % 2 ? launch_.tiles_n - 1 - across : across) * tile_n_;
+    const uint32_t first_line = band * order.band, lines_left = lines - first_line;
+    using Width = decltype(last_width(0));
+    const Width width = lines_left < order.band ? last_width(lines_left) : Width(order.band);
+    const uint32_t steps = within / width, line = first_line + within - steps * width;
+    const uint32_t along = band % 2 ? length - 1 - steps : steps;
+    const uint32_t row = row_begin + (order.bands_of_columns ? along : line) * tile_m_;
+    const uint32_t column = (order.bands_of_columns ? line : along) * tile_n_;
     item.row = row;
     item.column = column;
     item.rows = smaller(tile_m_, row_end - row);

@@ -101,9 +101,11 @@ struct SplitFlags {
 struct ItemOrder {
   uint32_t items = 1;
   Divisor tiles, splits, inner;
-  Divisor band;  // Rows of tiles that are walked together, to share b in the L2 cache.
+  // Tiles are walked in bands, of rows or else of columns, so that those in flight form a compact
+  // patch. Consecutive tiles cross the band.
+  bool bands_of_columns = false;
+  Divisor band, last_band;  // Their widths.
   Divisor band_tiles;
-  Divisor last_band;
 };
 
 // One GEMM kernel's work. a and b are of a type that the tile lists, with no bit or transform left.
@@ -146,15 +148,18 @@ struct Launch {
 };
 
 // For a launch whose tiles are counted.
-constexpr ItemOrder order_items(const Launch& launch, uint32_t band) {
+constexpr ItemOrder order_items(const Launch& launch, uint32_t band,
+                                bool bands_of_columns = false) {
   const uint32_t tiles = launch.tiles_m * launch.tiles_n, splits = launch.splits / launch.cluster_k;
+  const uint32_t lines = bands_of_columns ? launch.tiles_n : launch.tiles_m;
   return {.items = uint32_t(tiles * splits * launch.batch.count()),
           .tiles = tiles,
           .splits = splits,
           .inner = uint32_t(launch.batch.inner),
+          .bands_of_columns = bands_of_columns,
           .band = band,
-          .band_tiles = band * launch.tiles_n,
-          .last_band = (launch.tiles_m - 1) % band + 1};
+          .last_band = (lines - 1) % band + 1,
+          .band_tiles = band * (tiles / lines)};
 }
 
 enum class Family : uint8_t { kFma, kSmall, kMma, kWgmma, kMfma, kWmma };

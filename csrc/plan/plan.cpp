@@ -237,10 +237,19 @@ void arrange_tiles(Launch& launch, const Tile& tile, const Device& device) {
   if (persistent) clusters = std::min(clusters, resident_clusters(tile, cluster, device));
   launch.blocks = clusters * cluster;
 
+  // Neighbouring blocks' loads of the same lines are served as one. So they should have in common
+  // the operand of which each loads more, or else the one that their clusters don't share.
+  const auto load = [](int extent, int sharers) { return double(extent) / (sharers * sharers); };
+  const bool by_columns =
+      tile.family == Family::kWgmma && launch.groups.axis != Groups::Axis::kRows &&
+      load(tile.block_m, launch.cluster_n) > load(tile.block_n, launch.cluster_m);
+
   // The tiles in flight read least when they form a square; equal bands leave no thin one.
-  const double side = std::sqrt(double(device.multiprocessors) / cluster * tile_n / tile_m);
-  const int64_t bands = std::max<int64_t>(1, std::llround(launch.tiles_m / side));
-  launch.order = order_items(launch, ceil_div(launch.tiles_m, bands));
+  const double aspect = by_columns ? double(tile_m) / tile_n : double(tile_n) / tile_m;
+  const double side = std::sqrt(aspect * device.multiprocessors / cluster);
+  const uint32_t lines = by_columns ? launch.tiles_n : launch.tiles_m;
+  const int64_t bands = std::max<int64_t>(1, std::llround(lines / side));
+  launch.order = order_items(launch, ceil_div(lines, bands), by_columns);
 }
 
 }  // namespace tilegemm::detail

@@ -78,24 +78,33 @@ TILEGEMM_DEVICE double gelu(double x) {
 
 }  // namespace transforms
 
-// One branch for many values, so the choice costs nothing per element.
-template <int kFirst = 0, class T, int kCount>
-TILEGEMM_DEVICE void apply(Transform transform, Array<T, kCount>& values) {
-  // Given more at once, the compiler interleaves them until it runs out of registers.
-  constexpr int kEnd = kFirst + 32 < kCount ? kFirst + 32 : kCount;
+// Values go in groups, each behind a test of `needed`. Given more at once, the compiler would
+// interleave them until it ran out of registers.
+template <class T, int kCount, class Function>
+TILEGEMM_DEVICE void apply_in_groups(Function function, Array<T, kCount>& values, int needed) {
+  constexpr int kGroup = 16;
+  TILEGEMM_UNROLL
+  for (int first = 0; first < kCount; first += kGroup) {
+    if (first > 0 && first >= needed) return;
+    TILEGEMM_UNROLL
+    for (int i = first; i < first + kGroup && i < kCount; ++i) values[i] = function(values[i]);
+  }
+}
+
+// To at least the first `needed` values. One branch serves all, so the choice costs little.
+template <class T, int kCount>
+TILEGEMM_DEVICE void apply(Transform transform, Array<T, kCount>& values, int needed = kCount) {
   switch (transform) {
     case Transform::kNone: break;
-#define TILEGEMM_CASE(enumerator, name, complex)                                   \
-  case Transform::enumerator:                                                      \
-    if constexpr (complex || !kIsComplex<T>) {                                     \
-      TILEGEMM_UNROLL                                                              \
-      for (int i = kFirst; i < kEnd; ++i) values[i] = transforms::name(values[i]); \
-    }                                                                              \
+#define TILEGEMM_CASE(enumerator, name, complex)                                \
+  case Transform::enumerator:                                                   \
+    if constexpr (complex || !kIsComplex<T>) {                                  \
+      apply_in_groups([](T x) { return transforms::name(x); }, values, needed); \
+    }                                                                           \
     break;
       TILEGEMM_TRANSFORMS(TILEGEMM_CASE)
 #undef TILEGEMM_CASE
   }
-  if constexpr (kEnd < kCount) apply<kEnd>(transform, values);
 }
 
 }  // namespace tilegemm::detail
