@@ -343,8 +343,6 @@ tiles:
      block: [128, 112, 64], wave: [64, 112], stages: 6}
   - {name: wgmma_128x64, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
      block: [128, 64, 64], wave: [64, 64], stages: 8}
-  - {name: wgmma_256x128, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
-     block: [256, 128, 64], wave: [128, 128], stages: 4}
   - {name: wgmma_192x192, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
      block: [192, 192, 64], wave: [64, 192], stages: 4}
   - {name: wgmma_64x192, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
@@ -389,8 +387,6 @@ tiles:
      block: [128, 64, 128], wave: [64, 64], stages: 8}
   - {name: wgmma_f8_128x128, family: wgmma, architectures: [sm_90], types: [float8_e4m3fn, float8_e5m2],
      block: [128, 128, 128], wave: [64, 128], stages: 6}
-  - {name: wgmma_f8_128x176, family: wgmma, architectures: [sm_90], types: [float8_e4m3fn, float8_e5m2],
-     block: [128, 176, 128], wave: [64, 176], stages: 5}
   - {name: wgmma_f8_256x128, family: wgmma, architectures: [sm_90], types: [float8_e4m3fn, float8_e5m2],
      block: [256, 128, 128], wave: [128, 128], stages: 4}
   - {name: wgmma_tf32_128x256, family: wgmma, architectures: [sm_90], types: [float32],

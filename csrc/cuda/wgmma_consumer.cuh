@@ -188,6 +188,7 @@ class WgmmaConsumer {
   // The cluster's blocks have each summed a part of K. They lay their sums out where the stages
   // were, and share the warps' rows among them. Returns whether this block has this warp's total.
   TILEGEMM_DEVICE bool add_up_splits(const Task& task, Sums& sums) const {
+    constexpr int kLoadsAtOnce = Layout::kConsumerRegisters < 200 ? 24 : 64;
     constexpr int kWarpBytes = sizeof(Sums) * arch::kWaveSize;
     static_assert(Layout::kTileWarps * kWarpBytes <= Layout::kSlabsOffset || Layout::kPingpong);
     const int offset = warp_ * kWarpBytes + 16 * sm90::fresh_lane_index();
@@ -211,8 +212,11 @@ class WgmmaConsumer {
             sm90::address_in_block(Layout::address(offset), place_.rank_of_split(launch_, split));
         TILEGEMM_UNROLL
         for (int i = 0; i < Sums::kSize; i += 4) {
-          // The test also keeps the compiler from starting more loads than it has registers for.
-          if (i > 0 && i % 48 == 0 && i >= Layout::needed_sums(task.columns)) break;
+          if (i > 0 &&
+              i % kLoadsAtOnce == 0) {  // Or the compiler starts more loads than it has room for.
+            sm90::pin(sums);
+            if (i >= Layout::needed_sums(task.columns)) break;
+          }
           const auto part = bit_cast<Array<Sum, 4>>(sm90::load_from_cluster(theirs + 128 * i));
           TILEGEMM_UNROLL
           for (int j = 0; j < 4; ++j) sums[i + j] = multiply_add(Sum{1}, part[j], sums[i + j]);

@@ -41,7 +41,15 @@ struct WgmmaProducer {
       const Task& task = Layout::await_task(slot);
       const int steps = sm90::uniform(task.steps);
       if (steps == kNoMoreTasks) break;
-      const int first = sm90::uniform(kIsA ? task.row : task.column) + (kAlongK ? first_line : 0);
+      // TMA is slow to fill a box with zeros. One that is all outside reaches no stored result, so
+      // it may as well hold the matrix's first lines.
+      int starts[kBoxes];
+      TILEGEMM_UNROLL
+      for (int box = 0; box < kBoxes; ++box) {
+        const int within = kAlongK ? first_line : box * Operand::kSpan;
+        const bool is_inside = within < (kIsA ? task.rows : task.columns);
+        starts[box] = sm90::uniform(is_inside ? (kIsA ? task.row : task.column) + within : 0);
+      }
       const int inner = load.varies_inner ? sm90::uniform(task.inner) : 0;
       const int outer = load.varies_outer ? sm90::uniform(task.outer) : 0;
       int k = sm90::uniform(task.k_begin) + (kAlongK ? 0 : first_line);
@@ -61,8 +69,8 @@ struct WgmmaProducer {
             const int plane = index / kBoxes, box = index % kBoxes;
             const uint32_t target =
                 stage + plane * Operand::kPlaneBytes + box * Operand::kSpanBytes;
-            const Array<int, 5> at = {kAlongK ? k : first + box * Operand::kSpan,
-                                      kAlongK ? first : k, inner, outer, plane};
+            const Array<int, 5> at = {kAlongK ? k : starts[box], kAlongK ? starts[box] : k, inner,
+                                      outer, plane};
             kShared ? sm90::load_box_to_all(target, &load.map, at, full, sharers)
                     : sm90::load_box(target, &load.map, at, full);
           }

@@ -12,75 +12,97 @@ namespace tilegemm::detail {
 namespace {
 
 // Any pass. Times are in clocks.
-constexpr double kPassLaunch = 5000;
-constexpr double kPackShare = 1.17;  // Of the peak bandwidth of memory, as are the next three.
-constexpr double kReadShare = 0.859;
-constexpr double kWriteShare = 0.804;
-constexpr double kPartialsShare = 0.965;
-constexpr double kSlowPackFactor = 2.46;      // For a transposition, a conversion or a transform.
-constexpr double kCacheBytesPerClock = 35.6;  // For each multiprocessor, when all are loading.
-constexpr double kReduceLaunch = 5330;
-constexpr double kPartialLatency = 23.5;
-constexpr double kIdleGain = 0.142;  // Multiprocessors that idle leave their power to the others.
+constexpr double kPassLaunch = 4780;
+constexpr double kSplitLaunches = 9400;  // Its flags are cleared first, and looked at afterwards.
+constexpr double kPackShare = 1.24;      // Of the peak bandwidth of memory, as are the next three.
+constexpr double kReadShare = 0.863;
+constexpr double kWriteShare = 0.99;
+constexpr double kPartialsShare = 0.977;
+constexpr double kSlowPackFactor = 2.63;   // For a transposition, a conversion or a transform.
+constexpr double kPartialSector = 0.0132;  // A store to part of a 32-byte sector, on the whole GPU.
+constexpr double kCacheBytesPerClock = 39.5;  // For each multiprocessor, when all are loading.
+constexpr double kReduceLaunch = 4890;
+constexpr double kPartialLatency = 10.7;
+constexpr double kIdleGain = 0.149;  // Multiprocessors that idle leave their power to the others.
 
 // The wgmma kernel.
-constexpr double kHopperLaunch = 2220;
-constexpr double kSoleBlockLaunch = 193;  // It can't set up beside the last kernel's block.
-constexpr double kThreadLaunch = 0.0928;
-constexpr double kClusterLaunch = 11.5;
-constexpr double kClusterBlockLaunch = 67.8;
-constexpr double kMathFactor = 1.21;  // Busy tensor cores run below the peak clock.
-constexpr double kOperandReadFactor = 0.12;
-constexpr double kPromotionFactor = 1.11;
-constexpr double kStep = 156;
-constexpr double kInstruction = 5.41;
-constexpr double kLineRequest = 1.18;
-constexpr double kStraddleFactor = 1.78;
-constexpr double kLineArrival = 0.179;
-constexpr double kStrayStep = 342;
-constexpr double kStrayLine = 11.1;
-constexpr double kStrayLaunch = 1510;
-constexpr double kLoadLatency = 1530;
-constexpr double kClusterLatency = 754;
-constexpr double kFirstLine = 0.0975;
-constexpr double kTileStart = 1070;
-constexpr double kValueStore = 8.27;  // These are for each value that a thread holds.
-constexpr double kValueWide = 13.7;
-constexpr double kValueTransposed = 0.198;
-constexpr double kValueUnaligned = 40.6;
-constexpr double kValueUnalignedTransposed = 40.3;
-constexpr double kValueOfC = 25.3;
-constexpr double kValueActivation = 42.2;
-constexpr double kValueBias = 2.94;
-constexpr double kEpilogueCrowding = 0.228;
-constexpr double kClusterSum = 827;
-constexpr double kValueShared = 9.15;
-constexpr double kValueGathered = 11.9;
+constexpr double kHopperLaunch = 2340;
+constexpr double kExposedStart = 363;  // If the last kernel leaves no room to set up beside it.
+constexpr double kCrowdedStart = 240;
+constexpr double kStackingRisk = 0.494;  // That two of a kernel's blocks share, while others idle.
+constexpr double kClusterLaunch = 73.5;
+constexpr double kWideClusterLaunch = 43.1;
+constexpr double kMathFactor = 1.2;  // Busy tensor cores run below the peak clock.
+constexpr double kOperandReadFactor = 0.142;
+constexpr double kPromotionFactor = 1.16;
+constexpr double kPingpongFactor = 0.929;
+constexpr double kStep = 169;
+constexpr double kClusterStep = 7.41;
+constexpr double kInstruction = 4.87;
+constexpr double kLineRequest = 0.637;
+constexpr double kLineArrival = 0.576;
+constexpr double kLineOutside = 1.39;
+constexpr double kStraddleFactor = 1.68;
+constexpr double kNeighbourShare = 1.07;  // Of the loads that neighbouring blocks have in common.
+constexpr double kStrayStep = 310;
+constexpr double kStrayLine = 10;
+constexpr double kStrayLaunch = 1070;
+constexpr double kLoadLatency = 1290;
+constexpr double kClusterLatency = 624;
+constexpr double kFirstLine = 0.946;
+constexpr double kTileStart = 758;
+constexpr double kFormulaStart = 809;
+constexpr double kValueStore = 9.15;  // These are for each value that a thread holds.
+constexpr double kValueWide = 13.3;
+constexpr double kValueTransposed = 0.782;
+constexpr double kValueUnaligned = 37.4;
+constexpr double kValueUnalignedTransposed = 30.1;
+constexpr double kValueOfC = 24.7;
+constexpr double kValueActivation = 34.8;
+constexpr double kValueBias = 1.49;
+constexpr double kEpilogueCrowding = 0.453;
+constexpr double kPairCrowding = 0.381;
+constexpr double kPairLatency = 666;
+constexpr double kPingpongCrowding = 0.409;  // What an epilogue takes from the other's main loop.
+constexpr double kClusterSum = 993;
+constexpr double kValueShared = 7.16;
+constexpr double kValueGathered = 12.4;
 
 // The families whose threads load their own tiles.
-constexpr double kBlockLaunch = 4350;
-constexpr double kBlockStart = 1550;
-constexpr double kBlockLatency = 1260;
-constexpr double kFmaRate = 56.3;  // Multiply-adds for each clock and multiprocessor.
-constexpr double kMatrixRate = 794;
-constexpr double kFloat64MatrixRate = 123;
-constexpr double kBlockByteLoad = 0.0178;
-constexpr double kBlockElementLoad = 0.208;
-constexpr double kBlockValueStore = 37.1;
+constexpr double kBlockLaunch = 4900;
+constexpr double kBlockStart = 415;
+constexpr double kBlockLatency = 1160;
+constexpr double kFmaRate = 144;  // Multiply-adds for each clock and multiprocessor.
+constexpr double kMatrixRate = 1620;
+constexpr double kFloat64MatrixRate = 242;
+constexpr double kFmaOperandRead = 2.84;  // In multiply-adds.
+constexpr double kMatrixOperandRead = 3.24;
+constexpr double kFewWavesFactor = 0.325;  // For a multiprocessor with four waves.
+constexpr double kBlockByteLoad = 0.00788;
+constexpr double kBlockElementLoad = 0.0137;
+constexpr double kBlockValueStore = 14.8;
+constexpr double kBlockValueFinish = 27.3;
+constexpr double kBlockValueTransposed = 5.16;
+constexpr double kBlockCrowding = 0.946;
 
 // The small family.
-constexpr double kSmallLaunch = 3910;
-constexpr double kThreadElementLoad = 0.0791;
-constexpr double kThreadElementStore = 0.129;
-constexpr double kThreadStart = 0.0907;
-constexpr double kThreadStep = 138;
-constexpr double kThreadStepLoad = 79.8;
-constexpr double kWaveStart = 90.1;
-constexpr double kWaveStep = 1600;
-constexpr double kWaveElementLoad = 0.103;
-constexpr double kWaveStrayLoad = 0.199;
-constexpr double kWaveStrayLatency = 1.53;
-constexpr double kWaveValueStore = 9.58;
+constexpr double kSmallLaunch = 4040;
+constexpr double kThreadElementLoad = 0.132;
+constexpr double kThreadScatteredLoad = 0.00746;
+constexpr double kThreadElementStore = 0.0564;
+constexpr double kThreadElementFinish = 0.517;
+constexpr double kThreadStart = 0.115;
+constexpr double kThreadStep = 184;
+constexpr double kThreadStepLoad = 72;
+constexpr double kWaveStart = 74.8;
+constexpr double kWaveStep = 1370;
+constexpr double kWaveElementLoad = 0.0891;
+constexpr double kWaveStrayLoad = 0.136;
+constexpr double kWaveStrayLatency = 2.14;
+constexpr double kWaveFma = 0.0208;
+constexpr double kWaveValueStore = 6.96;
+constexpr double kWaveValueFinish = 45.3;
+constexpr double kWaveStoreShare = 0.128;
 
 // Limits overlap, but not perfectly: two equal ones take a fifth longer than either.
 template <class... Clocks>
@@ -146,9 +168,8 @@ class Model {
              (only_moves ? 1 : kSlowPackFactor);
     };
     if (!plan_.a.packed && !plan_.b.packed) return 0;
-    // Split float32 also clears its flags, and looks at them afterwards.
-    const int launches = tile_.math == Math::kSplit ? 3 : 1;
-    return launches * kPassLaunch + copy(s_.a, plan_.a, m_) + copy(s_.b, plan_.b, n_);
+    return (tile_.math == Math::kSplit ? kSplitLaunches : kPassLaunch) + copy(s_.a, plan_.a, m_) +
+           copy(s_.b, plan_.b, n_);
   }
 
   double reduce() const {
@@ -190,28 +211,45 @@ class Model {
     return {rounds, sharing};
   }
 
+  bool has_aligned_stores() const { return s_.d_aligned || plan_.reduces; }
+
+  bool has_formula() const {
+    return !plan_.reduces &&
+           (s_.has_alpha || s_.has_scales || s_.c_bytes || s_.activation != Transform::kNone);
+  }
+
+  // For results whose lines start anywhere, and are stored `run_bytes` at a time.
+  double partial_sectors(double run_bytes) const {
+    if (has_aligned_stores()) return 0;
+    const double line_bytes = (s_.d_column_major ? m_ : n_) * result_bytes_;
+    return kPartialSector * 2 * matrices_ * (s_.d_column_major ? n_ : m_) *
+           std::ceil(line_bytes / run_bytes) * s_.outputs;
+  }
+
   // The 128-byte lines of an operand that TMA moves in a step.
   struct Lines {
     double arriving;
     double requested;
+    double outside;  // In the last tile.
   };
 
   Lines lines(const Feed& feed, double extent, int block, int sharers) const {
     const bool along_k = feed.major == Major::kK;
-    const double count =
-        feed.planes * (along_k ? std::min<double>(block, extent)
-                               : tile_.block_k * std::ceil(std::min<double>(block, extent) / 64));
+    const double inside = std::min<double>(block, extent);
+    const double count = feed.planes * (along_k ? inside : tile_.block_k * std::ceil(inside / 64));
     // The strides are not known here. Nearly always, they are those of a dense matrix.
     const int64_t pitch = int64_t(along_k ? k_ : extent) * size_of(feed.type);
     const bool straddles = (!feed.packed && pitch % 128 != 0 && pitch > 128) ||
                            (!along_k && block % 64 != 0 && block > 32 && extent > block);
-    return {count, count / sharers * (straddles ? kStraddleFactor : 1)};
+    const int64_t box = along_k ? block / sharers : std::min(block, 64);
+    const int64_t outside = along_k && extent < block ? 0 : round_up(extent, box) - extent;
+    return {count, count / sharers * (straddles ? kStraddleFactor : 1),
+            double(feed.planes * outside)};
   }
 
   double wgmma_epilogue(int consumers) const {
-    const bool aligned = s_.d_aligned || plan_.reduces;
     double value = kValueStore + (result_bytes_ == 4) * kValueWide;
-    if (aligned) {
+    if (has_aligned_stores()) {
       value += s_.d_column_major * kValueTransposed;
     } else {
       value += (s_.d_column_major ? kValueUnalignedTransposed : kValueUnaligned) *
@@ -219,55 +257,66 @@ class Model {
     }
     if (!plan_.reduces) {
       value = value * s_.outputs + (s_.has_bias + s_.has_scales) * kValueBias +
-              s_.c_bytes / 2 * kValueOfC * (s_.d_column_major ? 8 : 1) +
+              s_.c_bytes / 2 * kValueOfC * (s_.d_column_major || !s_.d_aligned ? 8 : 1) +
               (s_.activation != Transform::kNone) * kValueActivation;
     }
     const double values = tile_.block_m * tile_.block_n / (128.0 * consumers);
     const double cluster_sum = kClusterSum + values * (kValueShared * consumers +
                                                        kValueGathered * (choice_.cluster_k - 1));
-    return kTileStart + values * value * (1 + kEpilogueCrowding * (consumers - 1)) +
+    return kTileStart +
+           (has_formula() || result_bytes_ == 4 || !has_aligned_stores()) * kFormulaStart +
+           values * value * (1 + kEpilogueCrowding * (consumers - 1)) +
            (choice_.cluster_k > 1) * cluster_sum;
   }
 
   double wgmma() const {
-    const auto [rounds, sharing] = occupancy();
+    auto [rounds, sharing] = occupancy();
+    const int cluster = choice_.cluster_size();
     const int consumers = tile_.pingpong ? 1 : tile_.threads / 128 - 1;  // Of one tile.
     const int line_bytes = tile_.block_k * size_of(plan_.b.type);
-    const bool in_cluster = choice_.cluster_size() > 1;
+    const bool shares = choice_.cluster_m * choice_.cluster_n > 1;
     const bool promotes =
         tile_.math == Math::kSplit || (element_bytes(plan_.b) == 1 && s_.type != DType::kInt8);
+    const double busy = clusters_ * cluster / (rounds * sharing * device_.multiprocessors);
+    const double filled = std::min(1.0, clusters_ / resident_clusters(tile_, cluster, device_));
+    if (tile_.blocks_per_sm > sharing && filled > 0.25) sharing += kStackingRisk;
 
     // An instruction takes n / 2 clocks, unless reading its operands takes longer.
     const double instructions = tile_.block_m / 64 * line_bytes / 32 * (plan_.b.planes > 1 ? 6 : 1);
     const double reading = 16 + tile_.block_n / 4.0;
     const double math =
-        instructions * (promotes ? kPromotionFactor : 1) *
+        instructions * (promotes ? kPromotionFactor : 1) * (tile_.pingpong ? kPingpongFactor : 1) *
         (kMathFactor * std::max(tile_.block_n / 2.0, reading) + kOperandReadFactor * reading);
-    const double busy =
-        clusters_ * choice_.cluster_size() / (rounds * sharing * device_.multiprocessors);
 
     const Lines a = lines(plan_.a, m_, tile_.block_m, choice_.cluster_n);
     const Lines b = lines(plan_.b, n_, tile_.block_n, choice_.cluster_m);
     const double requested = a.requested + b.requested, arriving = a.arriving + b.arriving;
+    const double loads = kLineRequest * requested + kLineArrival * arriving +
+                         kLineOutside * (a.outside + b.outside) / rounds;
     const double strays = plan_.a.strays * a.arriving + plan_.b.strays * b.arriving;
-    const double step =
-        longest(sharing * math * (1 - kIdleGain * (1 - busy)),
-                sharing * (kLineRequest * requested + kLineArrival * (arriving - requested)),
-                kStep + kInstruction * instructions / consumers + (strays > 0) * kStrayStep +
-                    kStrayLine * strays,
-                (kLoadLatency + in_cluster * kClusterLatency) / tile_.stages);
+    const double step = longest(
+        sharing * math * (1 - kIdleGain * (1 - busy)), sharing * loads,
+        kStep + shares * kClusterStep + kInstruction * instructions / consumers +
+            (strays > 0) * kStrayStep + kStrayLine * strays,
+        (kLoadLatency + shares * kClusterLatency + (sharing - 1) * kPairLatency) / tile_.stages);
+    const double from_cache =
+        std::min(a.requested, b.requested) + kNeighbourShare * std::max(a.requested, b.requested);
 
     // An epilogue hides behind the other consumer's main loop, or the other block's.
-    const double loop = steps_ * step, epilogue = wgmma_epilogue(consumers);
-    const double pace = tile_.pingpong ? longest(loop, (loop + epilogue) / 2)
-                        : sharing > 1  ? longest(loop, loop / 2 + epilogue)
+    const double loop = steps_ * step,
+                 epilogue = wgmma_epilogue(consumers) * (1 + kPairCrowding * (sharing - 1));
+    const double pace = tile_.pingpong
+                            ? longest(loop + kPingpongCrowding * epilogue, (loop + epilogue) / 2)
+                        : sharing >= 2 ? longest(loop, loop / 2 + epilogue)
                                        : loop + epilogue;
-    const double launch =
-        kHopperLaunch + kThreadLaunch * tile_.threads + kFirstLine * requested +
-        (strays > 0) * kStrayLaunch + (tile_.blocks_per_sm == sharing) * kSoleBlockLaunch +
-        in_cluster * (kClusterLaunch + kClusterBlockLaunch * choice_.cluster_size());
+    const double launch = kHopperLaunch + (filled > 0.5) * kExposedStart + filled * kCrowdedStart +
+                          kFirstLine * requested + (strays > 0) * kStrayLaunch +
+                          (cluster > 1) * kClusterLaunch * (1 + 2 * filled) +
+                          (cluster > 2) * kWideClusterLaunch;
     return launch + epilogue +
-           longest((rounds - 1) * pace + loop, traffic(), cache_traffic(requested * line_bytes));
+           longest((rounds - 1) * pace + loop,
+                   traffic() + partial_sectors(s_.d_column_major ? 32 : 128),
+                   cache_traffic(from_cache * line_bytes));
   }
 
   double multiply_adds_per_clock() const {
@@ -279,25 +328,38 @@ class Model {
     return kMatrixRate * 2 / element_bytes(plan_.b);
   }
 
+  // Whether a portable kernel can store its sums the short way.
+  bool only_rounds() const {
+    return has_aligned_stores() && !s_.d_column_major && !has_formula() &&
+           (plan_.reduces || !s_.has_bias);
+  }
+
   double blocks() const {
     const auto [rounds, sharing] = occupancy();
+    const bool is_fma = tile_.family == Family::kFma;
     const auto load = [&](const OperandSignature& operand, const Feed& feed, double lines) {
+      // Most FMA tiles keep their operands MN-major, and transpose others element by element.
       const bool in_vectors =
           feed.packed ||
-          (operand.regular && (tile_.family != Family::kFma || operand.type == sum_type(s_.type)));
+          (operand.regular &&
+           (!is_fma || (operand.type == sum_type(s_.type) && operand.major == Major::kMN)));
       return lines * tile_.block_k *
              (in_vectors ? element_bytes(feed) * kBlockByteLoad : kBlockElementLoad);
     };
     const double rows = std::min<double>(m_, tile_.block_m),
                  columns = std::min<double>(n_, tile_.block_n);
-    const double outputs = tile_.block_m * tile_.block_n;
-    const double step =
-        longest(sharing * outputs * tile_.block_k / multiply_adds_per_clock(),
-                sharing * (load(s_.a, plan_.a, rows) + load(s_.b, plan_.b, columns)),
-                kBlockLatency / std::max(1, tile_.stages - 1));
-    const double item = steps_ * step + kBlockStart + kBlockValueStore * outputs / tile_.threads;
+    const double outputs = tile_.block_m * tile_.block_n, values = outputs / tile_.threads;
+    const double reads = (is_fma ? kFmaOperandRead : kMatrixOperandRead) / std::sqrt(values);
+    const double math = outputs * tile_.block_k * (1 + reads) / multiply_adds_per_clock();
+    const double loads = load(s_.a, plan_.a, tile_.block_m) + load(s_.b, plan_.b, tile_.block_n);
+    const double step = longest((sharing + kFewWavesFactor * 128 / tile_.threads) * (math + loads),
+                                kBlockLatency / std::max(1, tile_.stages - 1));
+    const double value = kBlockValueStore + !only_rounds() * kBlockValueFinish +
+                         s_.d_column_major * (1 + s_.c_bytes) * kBlockValueTransposed;
+    const double item = steps_ * step + kBlockStart +
+                        value * values * (1 + kBlockCrowding * sharing * tile_.threads / 128);
     return kBlockLaunch +
-           longest(rounds * item, traffic(),
+           longest(rounds * item, traffic() + partial_sectors(64),
                    cache_traffic((rows + columns) * tile_.block_k * element_bytes(plan_.b)));
   }
 
@@ -307,18 +369,30 @@ class Model {
     const double loads = (tile_.block_m + tile_.block_n) * tile_.block_k;
     const double outputs = tile_.block_m * tile_.block_n;
     const double resident_threads = tile_.threads * tile_.blocks_per_sm;
+    const double memory = traffic() + partial_sectors(tile_.block_n * result_bytes_) *
+                                          (n_ > tile_.block_n && tile_.block_k > 1);
     if (tile_.block_k == 1) {
-      const double work =
-          kThreadStart + steps_ * loads * kThreadElementLoad + outputs * kThreadElementStore;
+      // Neighbouring threads take neighbouring columns of b, and of the result.
+      const double apart = std::min(
+          128.0, (s_.b.major == Major::kK ? k_ : 1) * tile_.block_n * element_bytes(plan_.b));
+      const double load =
+          loads * kThreadElementLoad + tile_.block_n * apart / 16 * kThreadScatteredLoad;
+      const bool is_short = !has_formula() && !s_.has_bias && (outputs == 1 || only_rounds());
+      const double work = kThreadStart + steps_ * load +
+                          outputs * (kThreadElementStore + !is_short * kThreadElementFinish);
       const double chain = steps_ * (kThreadStep + kThreadStepLoad * loads);
-      return kSmallLaunch + longest(per_multiprocessor * work, traffic(),
+      return kSmallLaunch + longest(per_multiprocessor * work, memory,
                                     chain * std::ceil(per_multiprocessor / resident_threads));
     }
-    const bool strays = !(s_.a.regular && s_.b.regular);
-    const double work = kWaveStart + steps_ * loads * (strays ? kWaveStrayLoad : kWaveElementLoad);
-    const double chain = steps_ * (kWaveStep + strays * kWaveStrayLatency * loads) +
-                         kWaveValueStore * outputs / 32 * (s_.d_aligned ? 1 : 4);
-    return kSmallLaunch + longest(per_multiprocessor * work, traffic(),
+    const double strays =
+        (!s_.a.regular * tile_.block_m + !s_.b.regular * tile_.block_n) * tile_.block_k;
+    const double math = (element_bytes(plan_.b) > 2) * outputs * tile_.block_k * kWaveFma;
+    const double store = outputs / 32 * (kWaveValueStore + !only_rounds() * kWaveValueFinish);
+    const double work = kWaveStart +
+                        steps_ * (loads * kWaveElementLoad + strays * kWaveStrayLoad + math) +
+                        kWaveStoreShare * store;
+    const double chain = steps_ * (kWaveStep + strays * kWaveStrayLatency) + store;
+    return kSmallLaunch + longest(per_multiprocessor * work, memory,
                                   chain * std::ceil(per_multiprocessor * 32 / resident_threads));
   }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <charconv>
+#include <cmath>
 #include <functional>
 #include <stdexcept>
 
@@ -113,20 +114,67 @@ class Search {
  public:
   Search(const Signature& signature, const Device& device) : s_(signature), device_(device) {}
 
-  void add_tile(const Tile& tile) {
-    for (const bool swap : {false, true}) {
-      if (swap && !can_swap(s_, tile)) continue;
-      const int64_t tiles_m = ceil_div(swap ? s_.n : s_.m, tile.block_m);
-      const int64_t tiles_n = ceil_div(swap ? s_.m : s_.n, tile.block_n);
-      constexpr int kClusters[][2] = {{1, 1}, {2, 1}, {1, 2}, {2, 2},
-                                      {4, 1}, {1, 4}, {2, 4}, {4, 2}};
-      for (const auto [m, n] : kClusters) {
-        const Choice choice{.tile = &tile, .swap = swap, .cluster_m = m, .cluster_n = n};
-        if (m > std::max<int64_t>(1, tiles_m) || n > std::max<int64_t>(1, tiles_n)) continue;
-        if (!add(choice) || !can_split(s_, tile)) continue;
-        add_splits(choice,
-                   double(ceil_div(tiles_m, m)) * ceil_div(tiles_n, n) * s_.outer * s_.inner);
+  // Every new shape waits for this. So each tile is first tried alone, either way round, and only
+  // the most promising get all their clusters and splits.
+  void add_tiles(const std::vector<const Tile*>& tiles) {
+    constexpr size_t kFinalists = 14;
+    std::vector<std::pair<double, Choice>> entrants;
+    for (const Tile* tile : tiles) {
+      for (const bool swap : {false, true}) {
+        if (swap && !can_swap(s_, *tile)) continue;
+        entrants.emplace_back(estimate({tile, swap}), Choice{tile, swap});
       }
+    }
+    std::ranges::stable_sort(entrants, {}, [](const auto& entrant) { return entrant.first; });
+    entrants.resize(std::min(entrants.size(), kFinalists));
+    for (const auto& [microseconds, choice] : entrants) add_clusters(choice);
+  }
+
+  std::vector<Plan> plans;
+
+ private:
+  // With K whole or filling the GPU, and with the operands shared if the tile can.
+  double estimate(Choice choice) const {
+    const Tile& tile = *choice.tile;
+    if (shares_well(tile) && tiles_m(choice) % 2 == 0) choice.cluster_m = 2;
+    if (cluster_objection(choice, s_, device_)) choice.cluster_m = 1;
+    const auto time = [&] {
+      const auto plan = make_plan(s_, choice, device_);
+      return plan ? plan->microseconds : HUGE_VAL;
+    };
+    const double whole = time();
+    choice.splits = std::min(most_splits(tile), int64_t(fills(choice)));
+    if (choice.splits < 2) return whole;
+    const double split = time();
+    choice.splits = choice.cluster_k =
+        std::min<int64_t>(choice.splits, kLargestCluster / choice.cluster_m);
+    return std::min({whole, split, cluster_objection(choice, s_, device_) ? whole : time()});
+  }
+
+  void add_clusters(Choice choice) {
+    constexpr int kClusters[][2] = {{1, 1}, {2, 1}, {1, 2}, {2, 2}, {4, 1}, {1, 4}, {2, 4}, {4, 2}};
+    for (const auto [m, n] : kClusters) {
+      if (m * n > 1 && (!shares_well(*choice.tile) || m > tiles_m(choice) || n > tiles_n(choice)))
+        continue;
+      choice.cluster_m = m, choice.cluster_n = n;
+      if (add(choice)) add_splits(choice);
+    }
+  }
+
+  // For a problem with too few clusters of tiles to fill the GPU.
+  void add_splits(Choice choice) {
+    const Tile& tile = *choice.tile;
+    const int size = choice.cluster_size();
+    const double gpu_fills = fills(choice);
+    for (const double waves : {0.25, 0.5, 1.0, 2.0, 3.0}) {
+      const int64_t count = std::min(most_splits(tile), int64_t(waves * gpu_fills));
+      if (count <= choice.splits || size > 2) continue;
+      choice.splits = count;
+      add(choice);
+    }
+    for (int count = 2; count * size <= kLargestCluster && count <= most_splits(tile); ++count) {
+      choice.splits = choice.cluster_k = count;
+      if (fills(choice) >= 1) add(choice);
     }
   }
 
@@ -139,26 +187,27 @@ class Search {
     return true;
   }
 
-  std::vector<Plan> plans;
+  // Blocks that share a multiprocessor have too few stages to wait for a cluster.
+  static bool shares_well(const Tile& tile) {
+    return tile.family == Family::kWgmma && tile.blocks_per_sm == 1;
+  }
 
- private:
-  // For a problem with too few clusters of tiles to fill the GPU.
-  void add_splits(Choice choice, double clusters) {
-    const Tile& tile = *choice.tile;
-    const int64_t most = s_.k / (2 * tile.block_k);
-    const int size = choice.cluster_size();
-    const double fills = resident_clusters(tile, size, device_) / clusters;
-    for (const double waves : {0.25, 0.5, 1.0, 2.0, 3.0}) {
-      const int64_t count = std::min(most, int64_t(waves * fills));
-      if (count <= choice.splits || size > 2) continue;
-      choice.splits = count;
-      add(choice);
-    }
-    if (tile.family != Family::kWgmma) return;
-    for (int count = 2; count * size <= kLargestCluster && count <= most; ++count) {
-      choice.splits = choice.cluster_k = count;
-      if (clusters <= resident_clusters(tile, count * size, device_)) add(choice);
-    }
+  int64_t tiles_m(const Choice& choice) const {
+    return ceil_div(choice.swap ? s_.n : s_.m, choice.tile->block_m);
+  }
+  int64_t tiles_n(const Choice& choice) const {
+    return ceil_div(choice.swap ? s_.m : s_.n, choice.tile->block_n);
+  }
+  int64_t most_splits(const Tile& tile) const {
+    return can_split(s_, tile) ? s_.k / (2 * tile.block_k) : 1;
+  }
+
+  // How many times over the GPU has room for the problem's clusters.
+  double fills(const Choice& choice) const {
+    const double clusters = double(ceil_div(tiles_m(choice), choice.cluster_m)) *
+                            ceil_div(tiles_n(choice), choice.cluster_n) * s_.outer * s_.inner;
+    return resident_clusters(*choice.tile, choice.cluster_size(), device_) /
+           std::max(1.0, clusters);
   }
 
   const Signature& s_;
@@ -220,12 +269,12 @@ std::vector<Plan> rank_plans(const Signature& s, std::string_view forced, const 
   Search search(s, device);
   std::vector<Plan>& plans = search.plans;
   if (forced.empty()) {
-    for (const Tile* tile : eligible_tiles(s, target)) search.add_tile(*tile);
+    search.add_tiles(eligible_tiles(s, target));
   } else {
     const Tile& tile = find_tile(forced, target);
     if (const auto reason = objection(s, tile)) refuse(forced, *reason);
     if (forced == tile.name) {
-      search.add_tile(tile);
+      search.add_tiles({&tile});
     } else if (const auto plan = make_plan(s, parse_choice(forced, s, tile, device), device)) {
       plans.push_back(*plan);
     }

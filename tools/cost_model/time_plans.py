@@ -9,18 +9,30 @@ import json
 import random
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from tqdm import tqdm
 
 from torch_tilegemm._bench import shapes, timing
 from torch_tilegemm._bench.workload import Expression, Inputs, Workload
-from torch_tilegemm._plans import Plan, candidates
+from torch_tilegemm._plans import Plan, candidates, tiles
 
 GPU = torch.device("cuda", 0)
 EVENT_MICROSECONDS = 2.5  # What an event adds to a graph, on an H100.
 TURN_MICROSECONDS = 150
 INPUT_BYTES = 1 << 30
+
+
+def every_plan(arguments: Mapping[str, Any]) -> list[Plan]:
+    """The planner's choice, and then also the plans of the tiles that it gives up on early."""
+    finalists = candidates(**arguments)
+    plans = set(finalists[1:])
+    for tile in tiles():
+        if not arguments.get("precision") or "tf32" in tile.name:
+            with contextlib.suppress(RuntimeError):  # It is for another type.
+                plans.update(candidates(**arguments, tile=tile.name))
+    return [finalists[0], *sorted(plans - {finalists[0]}, key=lambda it: it.predicted_microseconds)]
 
 
 def sample(plans: Sequence[Plan], count: int) -> list[Plan]:
@@ -69,7 +81,7 @@ def time_shape(shape: shapes.Shape, most: int) -> dict[str, object]:
     workload = Workload(shape, GPU)
     with timing.timing_stream(workload.device), workload.stock_precision():
         (inputs,) = workload.make_inputs(1)
-        plans = candidates(**workload.gemm_arguments(inputs))
+        plans = every_plan(workload.gemm_arguments(inputs))
         estimate = plans[0].predicted_microseconds
         plans = sample(plans, min(most, max(12, round(15_000 / estimate))))
         peers = {}
