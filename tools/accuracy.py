@@ -1,4 +1,4 @@
-"""Prints the tables of docs/accuracy.md: each format's error on this GPU, beside stock PyTorch's."""
+"""Prints the tables of docs/accuracy.md: each format's error, beside stock PyTorch's."""
 
 import functools
 from collections.abc import Callable

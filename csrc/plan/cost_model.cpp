@@ -12,97 +12,99 @@ namespace tilegemm::detail {
 namespace {
 
 // Any pass. Times are in clocks.
-constexpr double kPassLaunch = 4780;
-constexpr double kSplitLaunches = 9400;  // Its flags are cleared first, and looked at afterwards.
-constexpr double kPackShare = 1.24;      // Of the peak bandwidth of memory, as are the next three.
-constexpr double kReadShare = 0.863;
-constexpr double kWriteShare = 0.99;
-constexpr double kPartialsShare = 0.977;
-constexpr double kSlowPackFactor = 2.63;   // For a transposition, a conversion or a transform.
-constexpr double kPartialSector = 0.0132;  // A store to part of a 32-byte sector, on the whole GPU.
-constexpr double kCacheBytesPerClock = 39.5;  // For each multiprocessor, when all are loading.
-constexpr double kReduceLaunch = 4890;
-constexpr double kPartialLatency = 10.7;
-constexpr double kIdleGain = 0.149;  // Multiprocessors that idle leave their power to the others.
+constexpr double kPassLaunch = 4940;
+constexpr double kSplitLaunches = 10400;  // Its flags are cleared first, and looked at afterwards.
+constexpr double kPackShare = 1.32;       // Of the peak bandwidth of memory, as are the next three.
+constexpr double kReadShare = 0.856;
+constexpr double kWriteShare = 1;
+constexpr double kPartialsShare = 0.851;
+constexpr double kSlowPackFactor = 1.88;  // For a transposition, a conversion or a transform.
+constexpr double kPartialSector = 0.011;  // A store to part of a 32-byte sector, on the whole GPU.
+constexpr double kCacheBytesPerClock = 39.1;  // For each multiprocessor, when all are loading.
+constexpr double kReduceLaunch = 5200;
+constexpr double kPartialLatency = 27.5;
+constexpr double kIdleGain = 0.173;  // Multiprocessors that idle leave their power to the others.
 
 // The wgmma kernel.
-constexpr double kHopperLaunch = 2340;
-constexpr double kExposedStart = 363;  // If the last kernel leaves no room to set up beside it.
-constexpr double kCrowdedStart = 240;
-constexpr double kStackingRisk = 0.494;  // That two of a kernel's blocks share, while others idle.
-constexpr double kClusterLaunch = 73.5;
-constexpr double kWideClusterLaunch = 43.1;
-constexpr double kMathFactor = 1.2;  // Busy tensor cores run below the peak clock.
-constexpr double kOperandReadFactor = 0.142;
-constexpr double kPromotionFactor = 1.16;
-constexpr double kPingpongFactor = 0.929;
-constexpr double kStep = 169;
-constexpr double kClusterStep = 7.41;
-constexpr double kInstruction = 4.87;
-constexpr double kLineRequest = 0.637;
-constexpr double kLineArrival = 0.576;
-constexpr double kLineOutside = 1.39;
-constexpr double kStraddleFactor = 1.68;
-constexpr double kNeighbourShare = 1.07;  // Of the loads that neighbouring blocks have in common.
-constexpr double kStrayStep = 310;
-constexpr double kStrayLine = 10;
-constexpr double kStrayLaunch = 1070;
-constexpr double kLoadLatency = 1290;
-constexpr double kClusterLatency = 624;
-constexpr double kFirstLine = 0.946;
-constexpr double kTileStart = 758;
-constexpr double kFormulaStart = 809;
-constexpr double kValueStore = 9.15;  // These are for each value that a thread holds.
-constexpr double kValueWide = 13.3;
-constexpr double kValueTransposed = 0.782;
-constexpr double kValueUnaligned = 37.4;
-constexpr double kValueUnalignedTransposed = 30.1;
-constexpr double kValueOfC = 24.7;
-constexpr double kValueActivation = 34.8;
-constexpr double kValueBias = 1.49;
-constexpr double kEpilogueCrowding = 0.453;
-constexpr double kPairCrowding = 0.381;
-constexpr double kPairLatency = 666;
-constexpr double kPingpongCrowding = 0.409;  // What an epilogue takes from the other's main loop.
-constexpr double kClusterSum = 993;
-constexpr double kValueShared = 7.16;
-constexpr double kValueGathered = 12.4;
+constexpr double kHopperLaunch = 2410;
+constexpr double kExposedStart = 465;  // If the last kernel leaves no room to set up beside it.
+constexpr double kCrowdedStart = 125;
+constexpr double kStackingRisk = 0.665;  // That two of a kernel's blocks share, while others idle.
+constexpr double kClusterLaunch = 49.1;
+constexpr double kWideClusterLaunch = 23.9;
+constexpr double kMathFactor = 1.12;  // Busy tensor cores run below the peak clock.
+constexpr double kOperandReadFactor = 0.265;
+constexpr double kPromotionFactor = 1.14;
+constexpr double kPingpongFactor = 0.926;
+constexpr double kStep = 174;
+constexpr double kClusterStep = 16.9;
+constexpr double kInstruction = 3.66;
+constexpr double kLineRequest = 0.887;
+constexpr double kLineArrival = 0.427;
+constexpr double kLineOutside = 1.92;
+constexpr double kStraddleFactor = 1.76;
+constexpr double kNeighbourShare = 0.903;  // Of the loads that neighbouring blocks have in common.
+constexpr double kStrayStep = 329;
+constexpr double kStrayLine = 8.84;
+constexpr double kStrayLaunch = 953;
+constexpr double kLoadLatency = 1550;
+constexpr double kClusterLatency = 521;
+constexpr double kFirstLine = 0.309;
+constexpr double kTileStart = 718;
+constexpr double kFormulaStart = 888;
+constexpr double kValueStore = 10.1;  // These are for each value that a thread holds.
+constexpr double kValueWide = 14.6;
+constexpr double kValueTransposed = 1.49;
+constexpr double kValueUnaligned = 41.9;
+constexpr double kValueUnalignedTransposed = 36.9;
+constexpr double kValueOfC = 19.9;
+constexpr double kValueActivation = 34.7;
+constexpr double kValueBias = 0.969;
+constexpr double kEpilogueCrowding = 0.504;
+constexpr double kPairCrowding = 0.531;
+constexpr double kPairLatency = 71;
+constexpr double kPingpongCrowding = 0.515;  // What an epilogue takes from the other's main loop.
+constexpr double kClusterSum = 1010;
+constexpr double kValueShared = 6.14;
+constexpr double kValueGathered = 14;
 
 // The families whose threads load their own tiles.
-constexpr double kBlockLaunch = 4900;
-constexpr double kBlockStart = 415;
-constexpr double kBlockLatency = 1160;
-constexpr double kFmaRate = 144;  // Multiply-adds for each clock and multiprocessor.
-constexpr double kMatrixRate = 1620;
-constexpr double kFloat64MatrixRate = 242;
-constexpr double kFmaOperandRead = 2.84;  // In multiply-adds.
-constexpr double kMatrixOperandRead = 3.24;
-constexpr double kFewWavesFactor = 0.325;  // For a multiprocessor with four waves.
-constexpr double kBlockByteLoad = 0.00788;
-constexpr double kBlockElementLoad = 0.0137;
-constexpr double kBlockValueStore = 14.8;
-constexpr double kBlockValueFinish = 27.3;
-constexpr double kBlockValueTransposed = 5.16;
-constexpr double kBlockCrowding = 0.946;
+constexpr double kBlockLaunch = 4150;
+constexpr double kBlockStart = 635;
+constexpr double kBlockLatency = 1080;
+constexpr double kTwoStageStep = 1930;
+constexpr double kFmaRate = 185;  // Multiply-adds for each clock and multiprocessor.
+constexpr double kMatrixRate = 2880;
+constexpr double kFloat64MatrixRate = 269;
+constexpr double kFmaOperandRead = 2.72;  // In multiply-adds.
+constexpr double kMatrixOperandRead = 1.71;
+constexpr double kFewWavesFactor = 0.59;  // For a multiprocessor with four waves.
+constexpr double kBlockByteLoad = 0.0162;
+constexpr double kBlockElementLoad = 0.0607;
+constexpr double kBlockValueStore = 23.4;
+constexpr double kBlockValueFinish = 42.1;
+constexpr double kBlockValueTransposed = 5.85;
+constexpr double kBlockCrowding = 0.744;
 
 // The small family.
-constexpr double kSmallLaunch = 4040;
-constexpr double kThreadElementLoad = 0.132;
-constexpr double kThreadScatteredLoad = 0.00746;
-constexpr double kThreadElementStore = 0.0564;
-constexpr double kThreadElementFinish = 0.517;
-constexpr double kThreadStart = 0.115;
-constexpr double kThreadStep = 184;
-constexpr double kThreadStepLoad = 72;
-constexpr double kWaveStart = 74.8;
-constexpr double kWaveStep = 1370;
-constexpr double kWaveElementLoad = 0.0891;
-constexpr double kWaveStrayLoad = 0.136;
-constexpr double kWaveStrayLatency = 2.14;
-constexpr double kWaveFma = 0.0208;
-constexpr double kWaveValueStore = 6.96;
-constexpr double kWaveValueFinish = 45.3;
-constexpr double kWaveStoreShare = 0.128;
+constexpr double kSmallLaunch = 3960;
+constexpr double kThreadElementLoad = 0.116;
+constexpr double kThreadScatteredLoad = 0.0155;
+constexpr double kThreadElementStore = 0.0571;
+constexpr double kThreadWideStore = 0.567;
+constexpr double kThreadElementFinish = 0.315;
+constexpr double kThreadStart = 0.663;
+constexpr double kThreadStep = 85.2;
+constexpr double kThreadStepLoad = 128;
+constexpr double kWaveStart = 67.4;
+constexpr double kWaveStep = 1480;
+constexpr double kWaveElementLoad = 0.0957;
+constexpr double kWaveStrayLoad = 0.196;
+constexpr double kWaveStrayLatency = 2.13;
+constexpr double kWaveFma = 0.0205;
+constexpr double kWaveValueStore = 7.12;
+constexpr double kWaveValueFinish = 29.1;
+constexpr double kWaveStoreShare = 0.228;
 
 // Limits overlap, but not perfectly: two equal ones take a fifth longer than either.
 template <class... Clocks>
@@ -356,7 +358,7 @@ class Model {
                                 kBlockLatency / std::max(1, tile_.stages - 1));
     const double value = kBlockValueStore + !only_rounds() * kBlockValueFinish +
                          s_.d_column_major * (1 + s_.c_bytes) * kBlockValueTransposed;
-    const double item = steps_ * step + kBlockStart +
+    const double item = steps_ * (tile_.stages <= 2) * kTwoStageStep + steps_ * step + kBlockStart +
                         value * values * (1 + kBlockCrowding * sharing * tile_.threads / 128);
     return kBlockLaunch +
            longest(rounds * item, traffic() + partial_sectors(64),
@@ -378,8 +380,10 @@ class Model {
       const double load =
           loads * kThreadElementLoad + tile_.block_n * apart / 16 * kThreadScatteredLoad;
       const bool is_short = !has_formula() && !s_.has_bias && (outputs == 1 || only_rounds());
-      const double work = kThreadStart + steps_ * load +
-                          outputs * (kThreadElementStore + !is_short * kThreadElementFinish);
+      const double work =
+          kThreadStart + steps_ * load +
+          outputs * (kThreadElementStore + (tile_.block_n * result_bytes_ > 16) * kThreadWideStore +
+                     !is_short * kThreadElementFinish);
       const double chain = steps_ * (kThreadStep + kThreadStepLoad * loads);
       return kSmallLaunch + longest(per_multiprocessor * work, memory,
                                     chain * std::ceil(per_multiprocessor / resident_threads));

@@ -48,7 +48,7 @@ def compiler():
 
     torch.compiler.reset()
     quick = {"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False}
-    with config.patch(quick, shape_padding=False):  # Padding times products of its own.
+    with config.patch(quick | {"shape_padding": False}):  # Padding times products of its own.
         yield
 
 

@@ -32,7 +32,8 @@ PROBE = """
 namespace tilegemm::detail {
 static std::vector<Plan> plans;
 double predict_microseconds(const Plan& plan, const Device&) { return plans.push_back(plan), 0; }
-extern "C" __attribute__((visibility("default"))) long predict(const double* values, double* times) {
+extern "C" __attribute__((visibility("default")))
+long predict(const double* values, double* times) {
   std::copy_n(values, std::size(constants), constants);
   for (const Plan& plan : plans) *times++ = fitted_microseconds(plan, query_device(0));
   return plans.size();
@@ -94,8 +95,11 @@ def predictor(library: Path, timings: Sequence[Timed]) -> Callable[[Vector], lis
 def fit(
     timings: Sequence[Timed], predict: Callable[[Vector], list[Vector]], start: Vector
 ) -> Vector:
-    """Least squares on logarithms. Most weight goes to the order of the plans that nearly win."""
-    weights = [(timed.microseconds.min() / timed.microseconds) ** 2 for timed in timings]
+    """Least squares on logarithms. Plans count most that nearly win, or are predicted to."""
+    weights = [
+        np.maximum(timed.microseconds.min() / timed.microseconds, times.min() / times) ** 4
+        for timed, times in zip(timings, predict(start), strict=True)
+    ]
 
     def residuals(steps: Vector) -> Vector:
         parts = [0.15 * steps]  # A constant that no plan tests stays where it is.
@@ -106,7 +110,7 @@ def fit(
             parts.append(weight * (error - 0.7 * np.average(error, weights=weight)))
         return np.concatenate(parts)
 
-    found = least_squares(residuals, 0 * start, loss="soft_l1", f_scale=0.05, max_nfev=15)
+    found = least_squares(residuals, 0 * start, loss="soft_l1", f_scale=0.15, max_nfev=15)
     return np.asarray(start * np.exp(found.x))
 
 

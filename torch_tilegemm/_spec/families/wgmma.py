@@ -220,8 +220,9 @@ class WgmmaTile(Tile):
             operands += [] if self.k_major_only else [transpose_a, transpose_b]
         registers = ", ".join(f"%{index}" for index in range(count))
         outputs = ", ".join(f'"{constraint}"(d[{index}])' for index in range(count))
+        flags = '"r"(int(accumulate)), "n"(int(kTransposeA)), "n"(int(kTransposeB))'
         return (
             f'asm volatile("{{.reg .pred p; setp.ne.b32 p, {accumulate}, 0; {name} '
-            f'{{{registers}}}, {", ".join(operands)};}}" : {outputs} : "l"(b), "r"(int(accumulate)), '
-            f'"n"(int(kTransposeA)), "n"(int(kTransposeB)), {", ".join(a_inputs)});'
+            f'{{{registers}}}, {", ".join(operands)};}}" '
+            f': {outputs} : "l"(b), {flags}, {", ".join(a_inputs)});'
         )
