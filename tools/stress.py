@@ -133,7 +133,7 @@ def cooperating_calls(tile: Tile) -> Iterator[dict[str, Any]]:
     if "tf32" in tile.name:
         operands["precision"] = "tf32"
     for choices in COOPERATION.get(tile.family, ["split=4"]):
-        call = operands | {"tile": f"{tile.name}/{choices}"}
+        call: dict[str, Any] = operands | {"tile": f"{tile.name}/{choices}"}
         try:
             torch_tilegemm.explain(**call)
         except RuntimeError as refusal:  # Such as a tile too narrow for a cluster.

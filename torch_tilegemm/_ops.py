@@ -1,5 +1,7 @@
 """Loads the binding, and gives its ops types and docstrings."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -8,17 +10,17 @@ from . import _library
 _library.load_binding()
 
 ops = torch.ops.tilegemm
-_gemm = ops.gemm.default
+_gemm: Callable[..., Tensor] = ops.gemm.default
 _gemm_in_place = ops.gemm_.default
-_grouped_gemm = ops.grouped_gemm.default
+_grouped_gemm: Callable[..., Tensor] = ops.grouped_gemm.default
 
 # Holds every registration made from Python.
 library = torch.library.Library("tilegemm", "FRAGMENT")
 
 GEMM_OPS = (
-    _gemm,
+    ops.gemm.default,
     ops._gemm_with_pre_activation.default,
-    _grouped_gemm,
+    ops.grouped_gemm.default,
     ops._grouped_gemm_with_pre_activation.default,
 )
 """Every overload that returns a product, for selective activation checkpointing to save."""
@@ -72,13 +74,11 @@ def gemm(
         batch_invariant: A row's bits depend on no other row or matrix of the call.
         tile: Forces a tile from `tiles()`, or a `Plan.plan`.
     """
-    result: Tensor
     # Passing the keywords would double the host time of a plain call.
-    plain = activation is a_transform is b_transform is c_transform is out_dtype is None
-    if plain and precision is tile is None and not batch_invariant:
-        result = _gemm(a, b, c, alpha, beta, bias, a_scale, b_scale)
-        return result
-    result = _gemm(
+    plain = activation is a_transform is b_transform is c_transform is precision is tile is None
+    if plain and out_dtype is None and not batch_invariant:
+        return _gemm(a, b, c, alpha, beta, bias, a_scale, b_scale)
+    return _gemm(
         a,
         b,
         c,
@@ -96,7 +96,6 @@ def gemm(
         batch_invariant=batch_invariant,
         tile=tile,
     )
-    return result
 
 
 def gemm_(
@@ -165,5 +164,4 @@ def grouped_gemm(
         activation: As in `gemm`.
         out_dtype: As in `gemm`.
     """
-    result: Tensor = _grouped_gemm(a, b, offsets, bias, activation=activation, out_dtype=out_dtype)
-    return result
+    return _grouped_gemm(a, b, offsets, bias, activation=activation, out_dtype=out_dtype)

@@ -125,9 +125,9 @@ struct WgmmaLayout : Config {
   }
 
   // The producer gives up registers only where the consumers need more than an even share.
-  static constexpr bool kTradesRegisters = kConsumers > 1;
+  static constexpr bool kTradesRegisters = kConsumers * Config::kBlocksPerSm > 1;
   static constexpr int kProducerRegisters = kConsumers == 2 ? 40 : 56;
-  static constexpr int kConsumerRegisters = kConsumers == 2 ? 232 : 152;
+  static constexpr int kConsumerRegisters = kConsumers == 1 ? 200 : kConsumers == 2 ? 232 : 152;
 
   // Shared memory: the stages, each warp's slab buffers, two tiles' bias, tasks and barriers.
   // Of split float32, b comes packed as three planes of bfloat16, and the consumers split a.

@@ -217,6 +217,27 @@ def test_an_unmodified_model_trains_on_our_kernels(kernel_device, compiled):
     torch.testing.assert_close(gradients, expected)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("m", "n", "k", "dtype", "wins"),
+    [
+        (8192, 50257, 768, torch.bfloat16, True),
+        (8192, 3072, 768, torch.float32, True),
+        (8192, 4096, 4096, torch.bfloat16, False),
+        (710, 4930, 17, torch.bfloat16, False),
+        (64, 64, 64, torch.float32, False),
+        (2048, 2048, 2048, torch.float64, False),
+    ],
+)
+def test_hopper_routes_only_clear_wins(m, n, k, dtype, wins):
+    if torch.version.hip or torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("the cost model decides only on sm_90")
+    a, b = (torch.zeros(rows, k, dtype=dtype, device="cuda") for rows in (m, n))
+    with enabled():
+        a @ b.T
+    assert routed_calls() == wins
+
+
 def test_an_unmeasured_gpu_is_mentioned_once(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 0))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "A100")

@@ -142,7 +142,7 @@ class WgmmaTile(Tile):
 
     @property
     def _registers(self) -> int:
-        return {1: 256 // self.blocks_per_sm, 2: 232, 3: 152}[self.consumers]
+        return {1: 256 if self.blocks_per_sm == 1 else 200, 2: 232, 3: 152}[self.consumers]
 
     @property
     def _sums(self) -> int:
@@ -173,7 +173,7 @@ class WgmmaTile(Tile):
         if self.math == "split":
             return [("bfloat16", "bfloat16")]
         if self._promotes:
-            return list(itertools.product(self.types, repeat=2))
+            return list(itertools.product(self.types, self.types))
         return [(name, name) for name in self.types]
 
     def members(self) -> list[str]:
