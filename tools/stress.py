@@ -36,7 +36,6 @@ SANITIZERS = {
 # Blocks cooperate on a split through scratch. In a cluster they also share loads, and add up a
 # split in each other's shared memory.
 COOPERATION = {
-    "small": [],
     "wgmma": [
         "split=4",
         "split=1/cluster=2x1x1",
@@ -127,6 +126,8 @@ def repeats(args: argparse.Namespace) -> bool:
 
 def cooperating_calls(tile: Tile) -> Iterator[dict[str, Any]]:
     """Ragged, with whole and partial clusters, and few enough steps along K to be quick."""
+    if tile.family == "small":  # Its blocks never cooperate.
+        return
     m, n, k = 5 * tile.block_m - 8, 3 * tile.block_n + 8, 12 * tile.block_k
     a, b = (torch.randn(rows, k, device="cuda").mul(4).to(tile.dtypes[0]) for rows in (m, n))
     operands: dict[str, Any] = {"a": a, "b": b.T}

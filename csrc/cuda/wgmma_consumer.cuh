@@ -43,7 +43,7 @@ class WgmmaConsumer {
       if (Layout::kPingpong && count % 2 != consumer_) {
         position_.skip(steps);
       } else {
-        epilogue_.prefetch_c(task);
+        if constexpr (Layout::kElementBytes == 1) epilogue_.prefetch_scales(task);
         if (Layout::kPingpong && count > 0) Layout::turn(consumer_).wait((count - 1) / 2 % 2);
         multiply(task, steps, sums);
         const bool finishes =
@@ -61,31 +61,52 @@ class WgmmaConsumer {
  private:
   TILEGEMM_DEVICE void multiply(const Task& task, int steps, Sums& sums) {
     if (Layout::kPromotes || steps == 0) sums = {};
-    with_form<0>(Layout::form_of(launch_.a.type, launch_.b.type), [&](auto form) {
-      with_major<Layout>(launch_.a_major, [&](auto a_major) {
-        with_major<Layout>(launch_.b_major, [&](auto b_major) {
-          if constexpr (Layout::kSplits) {
-            SplitInstructions<Layout, a_major(), b_major()> instructions(warp_row(), launch_);
-            promoting_loop(instructions, steps, sums);
-            instructions.flag_large_rows(task);
-          } else {
-            PlainInstructions<Layout, form(), a_major(), b_major()> instructions(first_row_);
-            if constexpr (Layout::kPromotes) {
-              promoting_loop(instructions, steps, sums);
-            } else {
-              chained_loop<a_major(), b_major()>(instructions, task, steps, sums);
-            }
-          }
+    // A warpgroup whose rows are all outside leaves the tensor cores to the others.
+    const bool idles =
+        sm90::uniform(task.rows) <= first_row_ && launch_.groups.axis != Groups::Axis::kDepth;
+    if (idles) {
+      pass_stages(steps);
+    } else {
+      with_form<0>(Layout::form_of(launch_.a.type, launch_.b.type), [&](auto form) {
+        with_major<Layout>(launch_.a_major, [&](auto a_major) {
+          with_major<Layout>(launch_.b_major, [&](auto b_major) {
+            main_loop<form(), a_major(), b_major()>(task, steps, sums);
+          });
         });
       });
-    });
+    }
     if (Layout::kPingpong && sm90::elect_one()) Layout::turn(1 - consumer_).arrive();
 
     // After the loops have joined: inside them, the compiler would give each its own accumulators.
     if constexpr (!Layout::kPromotes) {
       sm90::wait_for_wgmma<0>();
       sm90::pin(sums);
-      if (steps > 0) release(position_.previous());
+      if (steps > 0 && !idles) release(position_.previous());
+    }
+  }
+
+  TILEGEMM_DEVICE void pass_stages(int steps) {
+    TILEGEMM_NO_UNROLL
+    for (int step = 0; step < steps; ++step, position_.advance()) {
+      Layout::full(position_.index).wait(position_.phase);
+      arch::sync_wave();
+      release(position_.index);
+    }
+  }
+
+  template <int kForm, Major kAMajor, Major kBMajor>
+  TILEGEMM_DEVICE void main_loop(const Task& task, int steps, Sums& sums) {
+    if constexpr (Layout::kSplits) {
+      SplitInstructions<Layout, kAMajor, kBMajor> instructions(warp_row(), launch_);
+      promoting_loop(instructions, steps, sums);
+      instructions.flag_large_rows(task);
+    } else {
+      PlainInstructions<Layout, kForm, kAMajor, kBMajor> instructions(first_row_);
+      if constexpr (Layout::kPromotes) {
+        promoting_loop(instructions, steps, sums);
+      } else {
+        chained_loop<kAMajor, kBMajor>(instructions, task, steps, sums);
+      }
     }
   }
 

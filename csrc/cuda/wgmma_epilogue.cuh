@@ -30,20 +30,19 @@ class WgmmaEpilogue {
         buffers_(Layout::kSlabsOffset + warp * kBuffers * kSlabBytes),
         first_row_(first_row) {}
 
-  // Before the main loop, so that c is in the L2 cache when it ends.
-  TILEGEMM_DEVICE void prefetch_c(const Task& task) {
-    const Matrix& c = params_.launch.epilogue.c;
-    if (!c.data || c.column_stride != 1) return;
+  // Before the main loop, so that they are in the L1 cache when it ends.
+  TILEGEMM_DEVICE void prefetch_scales(const Task& task) {
+    const Epilogue& epilogue = params_.launch.epilogue;
     begin(task);
+    if (rows_ <= 0 || columns_ <= 0) return;
+    const int lane = sm90::fresh_lane_index();
+    const int row = smaller(lane % kSlabRows + lane / kSlabRows * kInstructionM, rows_ - 1);
+    const int column = smaller(8 * lane, columns_ - 1);
     TILEGEMM_NO_UNROLL
-    for (int row = lane_ % kSlabRows; row < smaller(rows_, int{Layout::kWaveM});
-         row += kInstructionM) {
-      const int size = size_of(c.type);
-      const char* line = static_cast<const char*>(c.data) + size * offset_of(c, row, 0);
-      TILEGEMM_NO_UNROLL
-      for (int byte = lane_ / kSlabRows * 128; byte < size * columns_; byte += 256) {
-        sm90::prefetch_to_l2(line + byte);
-      }
+    for (int side = 0; side < 2; ++side) {
+      const Matrix& scale = side == 0 ? epilogue.a_scale : epilogue.b_scale;
+      if (scale.data)
+        sm90::prefetch_to_l1(static_cast<const float*>(scale.data) + offset_of(scale, row, column));
     }
   }
 
@@ -112,7 +111,6 @@ class WgmmaEpilogue {
 
  private:
   TILEGEMM_DEVICE void begin(const Task& task) {
-    lane_ = sm90::fresh_lane_index();
     row_ = sm90::uniform(task.row) + first_row_;
     column_ = sm90::uniform(task.column);
     rows_ = sm90::uniform(task.rows) - first_row_;
@@ -349,7 +347,7 @@ class WgmmaEpilogue {
   int last_buffer_ = 0;
 
   // The warp's share of the task in hand.
-  int lane_, row_, column_, rows_, columns_;
+  int row_, column_, rows_, columns_;
   uint32_t outer_, inner_, split_;
   const float* bias_;
 };

@@ -172,8 +172,8 @@ void fill_wgmma_params(WgmmaParams& params, const Launch& launch, const WgmmaSha
                    shape.block_n, launch.b_plane_stride, launch.cluster_m, launch.b_strays, device);
   describe_output(params.d, launch, shape, launch.epilogue.d, device);
   describe_output(params.pre_activation, launch, shape, launch.epilogue.pre_activation, device);
-  params.c_has_chunks =
-      launch.epilogue.c.column_stride == 1 && has_aligned_lines(launch.epilogue.c);
+  params.c_has_chunks = launch.epilogue.c.data && launch.epilogue.c.column_stride == 1 &&
+                        has_aligned_lines(launch.epilogue.c);
   params.only_rounds = params.d.has_maps && only_rounds(launch);
   params.prefetches[0] = prefetch_of(launch, launch.a, launch.a_major, launch.m);
   params.prefetches[1] = prefetch_of(launch, transposed(launch.b), launch.b_major, launch.n);

@@ -75,6 +75,7 @@ constexpr double kBlockLatency = 1080;
 constexpr double kTwoStageStep = 1930;
 constexpr double kFmaRate = 185;  // Multiply-adds for each clock and multiprocessor.
 constexpr double kMatrixRate = 2880;
+constexpr double kSplitMatrixRate = 400;
 constexpr double kFloat64MatrixRate = 269;
 constexpr double kFmaOperandRead = 2.72;  // In multiply-adds.
 constexpr double kMatrixOperandRead = 1.71;
@@ -323,9 +324,12 @@ class Model {
 
   double multiply_adds_per_clock() const {
     const int size = size_of(sum_type(s_.type));
-    if (tile_.family == Family::kFma) return kFmaRate * 4 / size / (is_complex(s_.type) ? 2 : 1);
+    if (tile_.family == Family::kFma) {
+      const bool has_half_the_units = device_.architecture == "sm_80";
+      return kFmaRate * 4 / size / (is_complex(s_.type) ? 2 : 1) / (has_half_the_units ? 2 : 1);
+    }
     if (size == 8) return kFloat64MatrixRate;
-    if (tile_.math == Math::kSplit) return kMatrixRate / 6;
+    if (tile_.math == Math::kSplit) return kSplitMatrixRate;
     if (tile_.math == Math::kNative && element_bytes(plan_.b) == 4) return kFloat64MatrixRate;
     return kMatrixRate * 2 / element_bytes(plan_.b);
   }
