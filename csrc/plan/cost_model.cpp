@@ -362,7 +362,8 @@ class Model {
                                 kBlockLatency / std::max(1, tile_.stages - 1));
     const double value = kBlockValueStore + !only_rounds() * kBlockValueFinish +
                          s_.d_column_major * (1 + s_.c_bytes) * kBlockValueTransposed;
-    const double item = steps_ * (tile_.stages <= 2) * kTwoStageStep + steps_ * step + kBlockStart +
+    const double item = steps_ * (is_fma && tile_.stages == 2) * kTwoStageStep + steps_ * step +
+                        kBlockStart +
                         value * values * (1 + kBlockCrowding * sharing * tile_.threads / 128);
     return kBlockLaunch +
            longest(rounds * item, traffic() + partial_sectors(64),

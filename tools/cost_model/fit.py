@@ -51,16 +51,16 @@ class Timed:
 
 
 def read(files: Sequence[Path]) -> list[Timed]:
-    """Only the plans that today's spec still has. A later timing of a shape replaces an earlier."""
+    """Only the plans that today's spec still has."""
     rows = (json.loads(line) for file in files for line in file.read_text().splitlines())
     built = {tile.name for tile in torch_tilegemm.tiles("cpu")}
-    timed = {}
+    timed = []
     for row in rows:
         times = {name: it for name, it in row["plans"].items() if name.split("/")[0] in built}
         shape = Shape(**row["shape"])
         if times:
-            timed[str(shape)] = Timed(shape, [*times], np.array([*times.values()]), row["stock"])
-    return list(timed.values())
+            timed.append(Timed(shape, [*times], np.array([*times.values()]), row["stock"]))
+    return timed
 
 
 def probe_source(model: str, count: int) -> str:

@@ -7,7 +7,7 @@ import dataclasses
 import itertools
 import json
 import random
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,15 +24,14 @@ TURN_MICROSECONDS = 150
 INPUT_BYTES = 1 << 30
 
 
-def every_plan(arguments: Mapping[str, Any]) -> list[Plan]:
-    """The planner's choice, and then also the plans of the tiles that it gives up on early."""
-    finalists = candidates(**arguments)
-    plans = set(finalists[1:])
+def every_plan(arguments: Mapping[str, Any], families: Collection[str]) -> list[Plan]:
+    """Also of the tiles that the planner gives up on early."""
+    plans = []
     for tile in tiles():
-        if not arguments.get("precision") or "tf32" in tile.name:
+        if tile.family in families and (not arguments.get("precision") or "tf32" in tile.name):
             with contextlib.suppress(RuntimeError):  # It is for another type.
-                plans.update(candidates(**arguments, tile=tile.name))
-    return [finalists[0], *sorted(plans - {finalists[0]}, key=lambda it: it.predicted_microseconds)]
+                plans += candidates(**arguments, tile=tile.name)
+    return sorted(plans, key=lambda plan: plan.predicted_microseconds)
 
 
 def sample(plans: Sequence[Plan], count: int) -> list[Plan]:
@@ -77,11 +76,11 @@ def microseconds(
     }
 
 
-def time_shape(shape: shapes.Shape, most: int) -> dict[str, object]:
+def time_shape(shape: shapes.Shape, most: int, families: Collection[str]) -> dict[str, object]:
     workload = Workload(shape, GPU)
     with timing.timing_stream(workload.device), workload.stock_precision():
         (inputs,) = workload.make_inputs(1)
-        plans = every_plan(workload.gemm_arguments(inputs))
+        plans = every_plan(workload.gemm_arguments(inputs), families)
         estimate = plans[0].predicted_microseconds
         plans = sample(plans, min(most, max(12, round(15_000 / estimate))))
         peers = {}
@@ -108,12 +107,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shapes", nargs="+", help="suites, MxNxK or CSV files, as for `bench`")
     parser.add_argument("--plans", type=int, default=70, help="for each shape (%(default)s)")
+    parser.add_argument("--families", default="wgmma,mma,fma,small", help="(%(default)s)")
     parser.add_argument("--output", type=Path, required=True, help="a line of JSON for each shape")
     args = parser.parse_args()
     dense = [shape for shape in shapes.resolve(args.shapes, {}) if not shape.grouped]
     with args.output.open("a") as file:
         for shape in tqdm(dense, unit="shape", disable=None):
-            print(json.dumps(time_shape(shape, args.plans)), file=file, flush=True)
+            print(
+                json.dumps(time_shape(shape, args.plans, args.families.split(","))),
+                file=file,
+                flush=True,
+            )
 
 
 if __name__ == "__main__":
