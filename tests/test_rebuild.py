@@ -69,10 +69,9 @@ class Project:
 
     def with_stub_kernels(self):
         """Tiles are generated from the real spec, but their family's header is a stub."""
-        for name in ("plan/launch.h", "plan/backend.h", "plan/problem.h", "tile/transform_list.h"):
+        plan = [f"plan/{name}.h" for name in ("launch", "backend", "problem", "divisor")]
+        for name in (*plan, "tile/transform_list.h", "tile/config.h", "tile/distribution.h"):
             self.write(f"csrc/{name}", (ROOT / "csrc" / name).read_text())
-        for name in ("config.h", "distribution.h"):
-            self.write(f"csrc/tile/{name}", (ROOT / "csrc/tile" / name).read_text())
         self.write(
             "csrc/kernels/fma.h",
             '#include "plan/launch.h"\n#include "tile/distribution.h"\n'

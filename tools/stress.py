@@ -27,6 +27,7 @@ from torch_tilegemm import Tile
 CHECK = [sys.executable, "-m", "torch_tilegemm", "check"]
 UNFORCED = ["planner", "grouped"]  # What `check` tries beside the tiles.
 ONLY_OURS = ["--kernel-name", "kns=tilegemm"]
+REPORTING = ["--error-exitcode", "1", "--print-limit", "12", "--show-backtrace", "no"]
 SANITIZERS = {
     "racecheck": ONLY_OURS,  # The slowest goes first.
     "memcheck": ONLY_OURS,
@@ -102,8 +103,10 @@ def sanitizers(args: argparse.Namespace) -> bool:
     names, shares = subjects(), math.ceil(args.jobs / len(SANITIZERS))
 
     def run(tool: str, share: int) -> Outcome:
-        command = [program, "--tool", tool, *SANITIZERS[tool], "--error-exitcode", "1", *CHECK]
+        command = [program, "--tool", tool, *SANITIZERS[tool], *REPORTING, *CHECK]
         command += ["--small", f"--cases={args.sanitized_cases}", f"--seed={args.seed}"]
+        if tool == "initcheck":  # It takes a partial cp.async at a tensor's end for a whole one.
+            command += ["--guarded"]
         command += [f"--tiles={','.join(names[share::shares])}"]
         # Each tensor is then an allocation of its own, whose bounds the tools know.
         return run_check(command, args.timeout, PYTORCH_NO_CUDA_MEMORY_CACHING="1")

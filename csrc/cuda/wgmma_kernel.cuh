@@ -39,6 +39,7 @@ template <class Config>
 struct WgmmaKernel {
   using Layout = WgmmaLayout<Config>;
   using Slot = typename Layout::Slot;
+  static constexpr int kStartBarrier = 3;  // The consumers have 1 and 2.
 
   static TILEGEMM_DEVICE void run(const WgmmaParams& params) {
     const int warp = sm90::uniform(arch::thread_index() / arch::kWaveSize);
@@ -91,7 +92,7 @@ struct WgmmaKernel {
   }
 
   static TILEGEMM_DEVICE void await_barriers(const Launch& launch) {
-    sm90::sync_threads(0, Config::kThreads);
+    sm90::sync_threads(kStartBarrier, Config::kThreads);
     if (!shares_operands(launch)) return;
     sm90::arrive_at_cluster();
     sm90::wait_for_cluster();
@@ -125,7 +126,7 @@ struct WgmmaKernel {
       }
     }
     arch::sync_wave();
-    sm90::arrive_among_threads(0, Config::kThreads);
+    sm90::arrive_among_threads(kStartBarrier, Config::kThreads);
     if (shares_operands(launch)) sm90::arrive_at_cluster();
 
     WorkQueue queue(launch, Config::kBlockM * launch.cluster_m, Config::kBlockN * launch.cluster_n,

@@ -14,6 +14,12 @@ namespace {
 
 constexpr int kPackThreads = 256;
 
+// Rows are written to the end of their last 16 bytes. compute-sanitizer's initcheck takes a partial
+// cp.async for a whole one, and would report the rest.
+TILEGEMM_HOST_DEVICE int64_t padded_columns(const PackJob& pack) {
+  return ((pack.columns - 1) | (16 / size_of(pack.target.type) - 1)) + 1;
+}
+
 // Splits a flat index into (matrix, slow, fast). Scratch is bounded, so 32 bits are enough.
 struct Place {
   uint32_t outer, inner, slow, fast;
@@ -79,12 +85,12 @@ struct Transpose {
 
   static int64_t threads(const PackJob& pack) {
     return pack.batch.count() * ceil_div(pack.rows, kSquaresDown * kSide) * kSquaresDown *
-           ceil_div(pack.columns, kSide);
+           ceil_div(padded_columns(pack), kSide);
   }
 
   static TILEGEMM_DEVICE void run(const PackJob& pack, uint32_t index) {
     const Place place(index / kSquaresDown, pack.batch, ceil_div(pack.rows, kSquaresDown * kSide),
-                      ceil_div(pack.columns, kSide));
+                      ceil_div(padded_columns(pack), kSide));
     const int64_t row = (place.slow * int64_t{kSquaresDown} + index % kSquaresDown) * kSide;
     const int64_t column = place.fast * int64_t{kSide};
     if (row >= pack.rows) return;
@@ -117,20 +123,20 @@ struct Convert {
   static constexpr int kLength = sizeof(Value) == 4 ? 8 : 2;
 
   static int64_t threads(const PackJob& pack) {
-    return pack.batch.count() * pack.rows * ceil_div(pack.columns, kLength);
+    return pack.batch.count() * pack.rows * ceil_div(padded_columns(pack), kLength);
   }
 
   static TILEGEMM_DEVICE void run(const PackJob& pack, uint32_t index) {
     // Neighbouring threads follow whichever axis of the source is contiguous.
     const bool by_column = is_column_major(pack.source);
-    const uint32_t rows = pack.rows, runs = ceil_div(pack.columns, kLength);
+    const uint32_t rows = pack.rows, runs = ceil_div(padded_columns(pack), kLength);
     const Place place(index, pack.batch, by_column ? runs : rows, by_column ? rows : runs);
     const int64_t column = (by_column ? place.slow : place.fast) * int64_t{kLength};
-    const Run<kLength> run{.row = by_column ? place.fast : place.slow,
-                           .column = column,
-                           .count = int(smaller<int64_t>(kLength, pack.columns - column)),
-                           .outer = place.outer,
-                           .inner = place.inner};
+    Run<kLength> run{.row = by_column ? place.fast : place.slow,
+                     .column = smaller(column, pack.columns - 1),
+                     .outer = place.outer,
+                     .inner = place.inner};
+    run.count = smaller<int64_t>(kLength, pack.columns - run.column);
     if constexpr (kOnlySplits) {
       split(pack, run, run.template read<float, float>(pack.source));
     } else {
@@ -138,6 +144,8 @@ struct Convert {
       if constexpr (std::is_same_v<Value, float>) {
         if (pack.plane_stride) return split(pack, run, values);
       }
+      run.column = column;
+      run.count = smaller<int64_t>(kLength, padded_columns(pack) - column);
       with_type<Value, Types::kAll>(pack.target.type, [&](auto stored) {
         run.template write<decltype(stored)>(pack.target, values);
       });

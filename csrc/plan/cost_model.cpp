@@ -12,100 +12,97 @@ namespace tilegemm::detail {
 namespace {
 
 // Any pass. Times are in clocks.
-constexpr double kPassLaunch = 4940;
-constexpr double kSplitLaunches = 10400;  // Its flags are cleared first, and looked at afterwards.
-constexpr double kPackShare = 1.32;       // Of the peak bandwidth of memory, as are the next three.
-constexpr double kReadShare = 0.856;
+constexpr double kPassLaunch = 4970;
+constexpr double kSplitLaunches = 10500;  // Its flags are cleared first, and looked at afterwards.
+constexpr double kPackShare =
+    1.33;  // These four are of memory's peak bandwidth; the L2 cache helps.
+constexpr double kReadShare = 0.858;
 constexpr double kWriteShare = 1;
-constexpr double kPartialsShare = 0.851;
-constexpr double kSlowPackFactor = 1.88;  // For a transposition, a conversion or a transform.
-constexpr double kPartialSector = 0.011;  // A store to part of a 32-byte sector, on the whole GPU.
-constexpr double kCacheBytesPerClock = 39.1;  // For each multiprocessor, when all are loading.
-constexpr double kReduceLaunch = 5200;
-constexpr double kPartialLatency = 27.5;
-constexpr double kIdleGain = 0.173;  // Multiprocessors that idle leave their power to the others.
+constexpr double kPartialsShare = 0.895;
+constexpr double kSlowPackFactor = 1.89;   // For a transposition, a conversion or a transform.
+constexpr double kPartialSector = 0.0112;  // A store to part of a 32-byte sector, on the whole GPU.
+constexpr double kCacheBytesPerClock = 42.1;  // For each multiprocessor, when all are loading.
+constexpr double kReduceLaunch = 4980;
+constexpr double kPartialLatency = 27.2;
+constexpr double kIdleGain = 0.187;  // Multiprocessors that idle leave their power to the others.
 
 // The wgmma kernel.
-constexpr double kHopperLaunch = 2410;
-constexpr double kExposedStart = 465;  // If the last kernel leaves no room to set up beside it.
-constexpr double kCrowdedStart = 125;
-constexpr double kStackingRisk = 0.665;  // That two of a kernel's blocks share, while others idle.
-constexpr double kClusterLaunch = 49.1;
-constexpr double kWideClusterLaunch = 23.9;
+constexpr double kHopperLaunch = 2460;
+constexpr double kExposedStart = 457;  // If the last kernel leaves no room to set up beside it.
+constexpr double kCrowdedStart = 121;
+constexpr double kStackingRisk = 0.661;  // That two of a kernel's blocks share, while others idle.
+constexpr double kClusterLaunch = 44.6;
 constexpr double kMathFactor = 1.12;  // Busy tensor cores run below the peak clock.
 constexpr double kOperandReadFactor = 0.265;
-constexpr double kPromotionFactor = 1.14;
-constexpr double kPingpongFactor = 0.926;
-constexpr double kStep = 174;
-constexpr double kClusterStep = 16.9;
-constexpr double kInstruction = 3.66;
-constexpr double kLineRequest = 0.887;
-constexpr double kLineArrival = 0.427;
-constexpr double kLineOutside = 1.92;
-constexpr double kStraddleFactor = 1.76;
-constexpr double kNeighbourShare = 0.903;  // Of the loads that neighbouring blocks have in common.
-constexpr double kStrayStep = 329;
-constexpr double kStrayLine = 8.84;
-constexpr double kStrayLaunch = 953;
+constexpr double kPromotionFactor = 1.13;
+constexpr double kPingpongFactor = 0.927;
+constexpr double kStep = 172;
+constexpr double kClusterStep = 20.6;
+constexpr double kInstruction = 2.67;
+constexpr double kLineRequest = 0.931;
+constexpr double kLineArrival = 0.409;
+constexpr double kLineOutside = 1.83;
+constexpr double kStraddleFactor = 1.77;
+constexpr double kStrayStep = 326;
+constexpr double kStrayLine = 8.94;
+constexpr double kStrayLaunch = 980;
 constexpr double kLoadLatency = 1550;
-constexpr double kClusterLatency = 521;
-constexpr double kFirstLine = 0.309;
-constexpr double kTileStart = 718;
-constexpr double kFormulaStart = 888;
-constexpr double kValueStore = 10.1;  // These are for each value that a thread holds.
-constexpr double kValueWide = 14.6;
-constexpr double kValueTransposed = 1.49;
-constexpr double kValueUnaligned = 41.9;
-constexpr double kValueUnalignedTransposed = 36.9;
-constexpr double kValueOfC = 19.9;
+constexpr double kClusterLatency = 517;
+constexpr double kTileStart = 711;
+constexpr double kFormulaStart = 893;
+constexpr double kValueStore = 10.3;  // These are for each value that a thread holds.
+constexpr double kValueWide = 15.3;
+constexpr double kValueTransposed = 1.46;
+constexpr double kValueUnaligned = 41.8;
+constexpr double kValueUnalignedTransposed = 36.8;
+constexpr double kValueOfC = 19;
 constexpr double kValueActivation = 34.7;
-constexpr double kValueBias = 0.969;
-constexpr double kEpilogueCrowding = 0.504;
-constexpr double kPairCrowding = 0.531;
-constexpr double kPairLatency = 71;
-constexpr double kPingpongCrowding = 0.515;  // What an epilogue takes from the other's main loop.
-constexpr double kClusterSum = 1010;
+constexpr double kValueBias = 0.655;
+constexpr double kEpilogueCrowding = 0.515;
+constexpr double kPairCrowding = 0.538;
+constexpr double kPingpongCrowding = 0.52;  // What an epilogue takes from the other's main loop.
+constexpr double kClusterSum = 1000;
 constexpr double kValueShared = 6.14;
-constexpr double kValueGathered = 14;
+constexpr double kValueGathered = 13.7;
 
 // The families whose threads load their own tiles.
-constexpr double kBlockLaunch = 4150;
-constexpr double kBlockStart = 635;
-constexpr double kBlockLatency = 1080;
-constexpr double kTwoStageStep = 1930;
-constexpr double kFmaRate = 185;  // Multiply-adds for each clock and multiprocessor.
-constexpr double kMatrixRate = 2880;
-constexpr double kSplitMatrixRate = 400;
-constexpr double kFloat64MatrixRate = 269;
-constexpr double kFmaOperandRead = 2.72;  // In multiply-adds.
-constexpr double kMatrixOperandRead = 1.71;
-constexpr double kFewWavesFactor = 0.59;  // For a multiprocessor with four waves.
-constexpr double kBlockByteLoad = 0.0162;
-constexpr double kBlockElementLoad = 0.0607;
-constexpr double kBlockValueStore = 23.4;
-constexpr double kBlockValueFinish = 42.1;
-constexpr double kBlockValueTransposed = 5.85;
-constexpr double kBlockCrowding = 0.744;
+constexpr double kBlockLaunch = 4210;
+constexpr double kBlockStart = 1140;
+constexpr double kBlockLatency = 1160;
+constexpr double kTwoStageStep = 1950;
+constexpr double kFmaRate = 174;  // Multiply-adds for each clock and multiprocessor.
+constexpr double kMatrixRate = 1800;
+constexpr double kSplitMatrixRate = 154;
+constexpr double kFloat64MatrixRate = 214;
+constexpr double kFmaOperandRead = 2.11;  // In multiply-adds.
+constexpr double kMatrixOperandRead = 0.539;
+constexpr double kFewWavesFactor = 0.807;  // For a multiprocessor with four waves.
+constexpr double kBlockByteLoad = 0.00954;
+constexpr double kBlockElementLoad = 0.0396;
+constexpr double kBlockValueStore = 15.8;
+constexpr double kBlockValueFinish = 51.5;
+constexpr double kBlockValueTransposed = 4.18;
+constexpr double kBlockCrowding = 0.778;
 
 // The small family.
-constexpr double kSmallLaunch = 3960;
-constexpr double kThreadElementLoad = 0.116;
-constexpr double kThreadScatteredLoad = 0.0155;
-constexpr double kThreadElementStore = 0.0571;
-constexpr double kThreadWideStore = 0.567;
-constexpr double kThreadElementFinish = 0.315;
-constexpr double kThreadStart = 0.663;
-constexpr double kThreadStep = 85.2;
-constexpr double kThreadStepLoad = 128;
-constexpr double kWaveStart = 67.4;
-constexpr double kWaveStep = 1480;
-constexpr double kWaveElementLoad = 0.0957;
+constexpr double kSmallLaunch = 3970;
+constexpr double kThreadElementLoad = 0.0843;
+constexpr double kThreadScatteredLoad = 0.0283;
+constexpr double kThreadElementStore = 0.0491;
+constexpr double kThreadWideStore = 0.517;
+constexpr double kThreadElementFinish = 0.528;
+constexpr double kThreadStart = 1.04;
+constexpr double kThreadStep = 95.5;
+constexpr double kThreadStepLoad = 135;
+constexpr double kWaveStart = 65.5;
+constexpr double kWaveStep = 1490;
+constexpr double kWaveElementLoad = 0.0994;
 constexpr double kWaveStrayLoad = 0.196;
-constexpr double kWaveStrayLatency = 2.13;
-constexpr double kWaveFma = 0.0205;
-constexpr double kWaveValueStore = 7.12;
-constexpr double kWaveValueFinish = 29.1;
-constexpr double kWaveStoreShare = 0.228;
+constexpr double kWaveStrayLatency = 2.1;
+constexpr double kWaveFma = 0.0222;
+constexpr double kWaveValueStore = 8.72;
+constexpr double kWaveValueFinish = 39.1;
+constexpr double kWaveStoreShare = 0.176;
 
 // Limits overlap, but not perfectly: two equal ones take a fifth longer than either.
 template <class... Clocks>
@@ -297,13 +294,11 @@ class Model {
     const double loads = kLineRequest * requested + kLineArrival * arriving +
                          kLineOutside * (a.outside + b.outside) / rounds;
     const double strays = plan_.a.strays * a.arriving + plan_.b.strays * b.arriving;
-    const double step = longest(
-        sharing * math * (1 - kIdleGain * (1 - busy)), sharing * loads,
-        kStep + shares * kClusterStep + kInstruction * instructions / consumers +
-            (strays > 0) * kStrayStep + kStrayLine * strays,
-        (kLoadLatency + shares * kClusterLatency + (sharing - 1) * kPairLatency) / tile_.stages);
-    const double from_cache =
-        std::min(a.requested, b.requested) + kNeighbourShare * std::max(a.requested, b.requested);
+    const double step =
+        longest(sharing * math * (1 - kIdleGain * (1 - busy)), sharing * loads,
+                kStep + shares * kClusterStep + kInstruction * instructions / consumers +
+                    (strays > 0) * kStrayStep + kStrayLine * strays,
+                (kLoadLatency + shares * kClusterLatency) / tile_.stages);
 
     // An epilogue hides behind the other consumer's main loop, or the other block's.
     const double loop = steps_ * step,
@@ -313,13 +308,12 @@ class Model {
                         : sharing >= 2 ? longest(loop, loop / 2 + epilogue)
                                        : loop + epilogue;
     const double launch = kHopperLaunch + (filled > 0.5) * kExposedStart + filled * kCrowdedStart +
-                          kFirstLine * requested + (strays > 0) * kStrayLaunch +
-                          (cluster > 1) * kClusterLaunch * (1 + 2 * filled) +
-                          (cluster > 2) * kWideClusterLaunch;
+                          (strays > 0) * kStrayLaunch +
+                          (cluster > 1) * kClusterLaunch * (1 + 2 * filled);
     return launch + epilogue +
            longest((rounds - 1) * pace + loop,
                    traffic() + partial_sectors(s_.d_column_major ? 32 : 128),
-                   cache_traffic(from_cache * line_bytes));
+                   cache_traffic(requested * line_bytes));
   }
 
   double multiply_adds_per_clock() const {

@@ -95,11 +95,8 @@ def predictor(library: Path, timings: Sequence[Timed]) -> Callable[[Vector], lis
 def fit(
     timings: Sequence[Timed], predict: Callable[[Vector], list[Vector]], start: Vector
 ) -> Vector:
-    """Least squares on logarithms. Plans count most that nearly win, or are predicted to."""
-    weights = [
-        np.maximum(timed.microseconds.min() / timed.microseconds, times.min() / times) ** 4
-        for timed, times in zip(timings, predict(start), strict=True)
-    ]
+    """Least squares on logarithms. Plans count most that nearly win, or were ever predicted to."""
+    weights = [(timed.microseconds.min() / timed.microseconds) ** 4 for timed in timings]
 
     def residuals(steps: Vector) -> Vector:
         parts = [0.15 * steps]  # A constant that no plan tests stays where it is.
@@ -110,8 +107,12 @@ def fit(
             parts.append(weight * (error - 0.7 * np.average(error, weights=weight)))
         return np.concatenate(parts)
 
-    found = least_squares(residuals, 0 * start, loss="soft_l1", f_scale=0.15, max_nfev=15)
-    return np.asarray(start * np.exp(found.x))
+    found = 0 * start
+    for _ in range(3):
+        for weight, times in zip(weights, predict(start * np.exp(found)), strict=True):
+            np.maximum(weight, (times.min() / times) ** 4, out=weight)
+        found = least_squares(residuals, found, loss="soft_l1", f_scale=0.15, max_nfev=12).x
+    return np.asarray(start * np.exp(found))
 
 
 def report(title: str, timings: Sequence[Timed], predictions: Sequence[Vector]) -> None:

@@ -49,14 +49,14 @@ TILEGEMM_DEVICE void fence_mbarrier_init() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
-// Barrier 0 is the block's own.
+// Unlike with bar.sync, the warps may be at different places in the code.
 TILEGEMM_DEVICE void sync_threads(int barrier, int threads) {
-  asm volatile("bar.sync %0, %1;" : : "r"(barrier), "r"(threads) : "memory");
+  asm volatile("barrier.sync %0, %1;" : : "r"(barrier), "r"(threads) : "memory");
 }
 
 // Counts for sync_threads, but does not wait.
 TILEGEMM_DEVICE void arrive_among_threads(int barrier, int threads) {
-  asm volatile("bar.arrive %0, %1;" : : "r"(barrier), "r"(threads) : "memory");
+  asm volatile("barrier.arrive %0, %1;" : : "r"(barrier), "r"(threads) : "memory");
 }
 
 // True in one lane of the warp, always the same. Unlike a test of the lane index, this tells the
