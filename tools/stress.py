@@ -34,6 +34,8 @@ SANITIZERS = {
     "synccheck": ONLY_OURS,
     "initcheck": [],  # It must see every kernel's writes.
 }
+# initcheck does not see what TMA stores, so it must not look at whoever reads that.
+BLIND_TO_TMA = ["--check-api-memory-access", "no", "--kernel-name-exclude", "kns=ReduceKernel"]
 # Blocks cooperate on a split through scratch. In a cluster they also share loads, and add up a
 # split in each other's shared memory.
 COOPERATION = {
@@ -100,19 +102,26 @@ def sanitizers(args: argparse.Namespace) -> bool:
     if program is None:
         print("sanitizers: FAILED: compute-sanitizer is not on PATH")
         return False
-    names, shares = subjects(), math.ceil(args.jobs / len(SANITIZERS))
+    portable = [tile.name for tile in torch_tilegemm.tiles() if tile.family != "wgmma"]
+    others = [name for name in subjects() if name not in portable]
+    count = math.ceil(args.jobs / len(SANITIZERS) / 2)
+    shares = [names[first::count] for names in (others, portable) for first in range(count)]
 
-    def run(tool: str, share: int) -> Outcome:
-        command = [program, "--tool", tool, *SANITIZERS[tool], *REPORTING, *CHECK]
-        command += ["--small", f"--cases={args.sanitized_cases}", f"--seed={args.seed}"]
-        if tool == "initcheck":  # It takes a partial cp.async at a tensor's end for a whole one.
-            command += ["--guarded"]
-        command += [f"--tiles={','.join(names[share::shares])}"]
+    def run(tool: str, share: list[str]) -> Outcome:
+        options = [*SANITIZERS[tool], *REPORTING]
+        cases = ["--small", f"--cases={args.sanitized_cases}", f"--seed={args.seed}"]
+        if tool == "initcheck":
+            cases += ["--guarded"]  # It takes a partial cp.async at a tensor's end for a whole one.
+            options += BLIND_TO_TMA if share[0] in others and len(others) > len(UNFORCED) else []
+        command = [program, "--tool", tool, *options, *CHECK, *cases, f"--tiles={','.join(share)}"]
         # Each tensor is then an allocation of its own, whose bounds the tools know.
         return run_check(command, args.timeout, PYTORCH_NO_CUDA_MEMORY_CACHING="1")
 
     with ThreadPoolExecutor(args.jobs) as pool:
-        runs = {tool: pool.map(functools.partial(run, tool), range(shares)) for tool in SANITIZERS}
+        runs = {
+            tool: pool.map(functools.partial(run, tool), filter(None, shares))
+            for tool in SANITIZERS
+        }
         verdicts = [summarise(tool, list(outcomes)) for tool, outcomes in runs.items()]
     return all(verdicts)
 

@@ -14,8 +14,7 @@ namespace {
 // Any pass. Times are in clocks.
 constexpr double kPassLaunch = 4970;
 constexpr double kSplitLaunches = 10500;  // Its flags are cleared first, and looked at afterwards.
-constexpr double kPackShare =
-    1.33;  // These four are of memory's peak bandwidth; the L2 cache helps.
+constexpr double kPackShare = 1.33;       // These four are of memory's peak. The L2 cache helps.
 constexpr double kReadShare = 0.858;
 constexpr double kWriteShare = 1;
 constexpr double kPartialsShare = 0.895;
