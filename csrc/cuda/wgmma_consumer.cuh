@@ -43,7 +43,6 @@ class WgmmaConsumer {
       if (Layout::kPingpong && count % 2 != consumer_) {
         position_.skip(steps);
       } else {
-        if constexpr (Layout::kElementBytes == 1) epilogue_.prefetch_scales(task);
         if (Layout::kPingpong && count > 0) Layout::turn(consumer_).wait((count - 1) / 2 % 2);
         multiply(task, steps, sums);
         const bool finishes =

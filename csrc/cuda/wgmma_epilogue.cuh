@@ -30,22 +30,6 @@ class WgmmaEpilogue {
         buffers_(Layout::kSlabsOffset + warp * kBuffers * kSlabBytes),
         first_row_(first_row) {}
 
-  // Before the main loop, so that they are in the L1 cache when it ends.
-  TILEGEMM_DEVICE void prefetch_scales(const Task& task) {
-    const Epilogue& epilogue = params_.launch.epilogue;
-    begin(task);
-    if (rows_ <= 0 || columns_ <= 0) return;
-    const int lane = sm90::fresh_lane_index();
-    const int row = smaller(lane % kSlabRows + lane / kSlabRows * kInstructionM, rows_ - 1);
-    const int column = smaller(8 * lane, columns_ - 1);
-    TILEGEMM_NO_UNROLL
-    for (int side = 0; side < 2; ++side) {
-      const Matrix& scale = side == 0 ? epilogue.a_scale : epilogue.b_scale;
-      if (scale.data)
-        sm90::prefetch_to_l1(static_cast<const float*>(scale.data) + offset_of(scale, row, column));
-    }
-  }
-
   TILEGEMM_DEVICE void finish(const Task& task, const float* bias, Sums& sums) {
     const Epilogue& epilogue = params_.launch.epilogue;
     begin(task);

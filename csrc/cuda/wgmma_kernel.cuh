@@ -13,7 +13,7 @@
 //
 //   posted[slot]     the scheduler arrives
 //   done[slot]       every other warp that has a job arrives
-//   full[stage]      both producers arrive, and announce their bytes
+//   full[stage]      both producers arrive, and announce their bytes. Without TMA, each lane does.
 //   empty[stage]     each warp that read the stage arrives, from each block that shares an operand
 //   turn[consumer]   each warp of the other consumer arrives, once it has issued its last wgmma
 //   bias_ready[2]    each lane of the bias warp arrives
@@ -74,11 +74,12 @@ struct WgmmaKernel {
 
   static TILEGEMM_DEVICE void init_stage_barriers(const Launch& launch, int consumer_warp) {
     constexpr int kWarps = Layout::kConsumers * kWarpgroupWarps;
+    const int strays = Config::kRealigns ? launch.a_strays + launch.b_strays : 0;
     TILEGEMM_UNROLL
     for (int first = 0; first < Config::kStages; first += kWarps) {
       const int stage = first + consumer_warp;
       if (stage >= Config::kStages) break;
-      Layout::full(stage).init(2);
+      Layout::full(stage).init(2 + strays * (arch::kWaveSize - 1));
       Layout::empty(stage).init(Layout::kTileWarps * (launch.cluster_m + launch.cluster_n - 1));
     }
     if (Config::kPingpong && consumer_warp / 2 == 3)

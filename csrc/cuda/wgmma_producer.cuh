@@ -118,9 +118,8 @@ struct WgmmaProducer {
         const sm90::Mbarrier full = Layout::full(position.index);
         Layout::empty(position.index).wait(position.phase ^ 1);
         lines.copy_next_step(position.index);
-        full.also_await_copies();
+        full.arrive_after_copies();
         arch::sync_wave();
-        if (sm90::elect_one()) full.arrive();
       }
     }
     arch::commit_copies();

@@ -27,9 +27,12 @@ struct Mbarrier {
                  : "memory");
   }
 
-  // The phase won't end until this thread's cp.async copies so far have landed. It is no arrival.
-  TILEGEMM_DEVICE void also_await_copies() const {
-    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" : : "r"(address) : "memory");
+  // This thread arrives once its cp.async copies so far have landed.
+  TILEGEMM_DEVICE void arrive_after_copies() const {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];"
+                 :
+                 : "r"(address)
+                 : "memory");
   }
 
   // Returns once the phase of this parity has ended. On a new barrier, parity 1 has.

@@ -59,10 +59,6 @@ TILEGEMM_DEVICE void fence_shared_writes() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-TILEGEMM_DEVICE void prefetch_to_l1(const void* global) {
-  asm volatile("prefetch.global.L1 [%0];" : : "l"(global));
-}
-
 TILEGEMM_DEVICE void prefetch_to_l2(const void* global) {
   asm volatile("prefetch.global.L2 [%0];" : : "l"(global));
 }
