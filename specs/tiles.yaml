@@ -89,9 +89,19 @@ tiles:
 
   - name: fma_f64_64x64
     family: fma
-    architectures: [sm_*, gfx*]
+    architectures: [sm_*, gfx9*]
     types: [float64]
     block: [64, 64, 16]
+    threads: [16, 16]
+    stages: 2
+    copy: block_raked
+
+  # The wider one would spill on Radeon.
+  - name: fma_f64_64x32
+    family: fma
+    architectures: [gfx1*]
+    types: [float64]
+    block: [64, 32, 16]
     threads: [16, 16]
     stages: 2
     copy: block_raked

@@ -9,6 +9,8 @@ import torch
 
 import torch_tilegemm
 from torch_tilegemm import explain, gemm
+from torch_tilegemm._check import Case, View, verify
+from torch_tilegemm._check.verify import _distance
 
 EMULATED = ["mma_split_128x64", "mma_tf32_128x128"]
 FLOAT32 = torch.finfo(torch.float32)
@@ -95,6 +97,19 @@ def test_tf32_rounds_to_nearest(device, transposed):
     for plan in plans(device, "tf32"):
         assert torch.equal(gemm(a, eye, precision="tf32", tile=plan), expected), plan
         assert torch.equal(gemm(eye, a, precision="tf32", tile=plan), expected), plan
+
+
+def test_a_result_within_its_bound_may_overflow_where_the_exact_one_does_not(device):
+    a = View(torch.int8, (200, 1), (1, 1))
+    b = View(torch.float32, (1, 600), (600, 1))
+    options = {"alpha": -3, "activation": "square", "out_dtype": torch.float16, "data": "normal"}
+    verify(Case(a, b, precision="tf32", tile=plans(device, "tf32")[0], **options), device)
+
+
+def test_only_a_result_near_the_largest_value_may_overflow():
+    result = torch.tensor([torch.inf, torch.inf, -torch.inf, torch.inf, 1]).half()
+    exact = torch.tensor([65500, 1e6, 65500, 1, 3]).double()
+    assert _distance(result, exact).tolist() == [4, 0, 65504 + 65500, 65503, 2]
 
 
 @pytest.mark.gpu

@@ -111,7 +111,6 @@ def sanitizers(args: argparse.Namespace) -> bool:
         options = [*SANITIZERS[tool], *REPORTING]
         cases = ["--small", f"--cases={args.sanitized_cases}", f"--seed={args.seed}"]
         if tool == "initcheck":
-            cases += ["--guarded"]  # It takes a partial cp.async at a tensor's end for a whole one.
             options += BLIND_TO_TMA if share[0] in others and len(others) > len(UNFORCED) else []
         command = [program, "--tool", tool, *options, *CHECK, *cases, f"--tiles={','.join(share)}"]
         # Each tensor is then an allocation of its own, whose bounds the tools know.

@@ -63,7 +63,7 @@ def measure(
 
             contenders = {_OURS: ours, **peers}
             if max_autotune:
-                contenders[_COMPILED] = _compile(workload, next(iter(peers.values())), copies[0])
+                contenders[_COMPILED] = _compile(workload, peers, copies[0])
             result.peers = timing.median_seconds(contenders, copies, budget)
     except RuntimeError as error:  # A forced tile that can't run the shape, or no memory for it.
         result.error = str(error).splitlines()[0]
@@ -128,9 +128,16 @@ def _working_peers(
     return working, results[0]
 
 
-def _compile(workload: Workload, peer: Expression, inputs: Inputs) -> Expression:
+def _compile(workload: Workload, peers: dict[str, Expression], inputs: Inputs) -> Expression:
+    """The first peer that compiles: addmm with out_dtype does not, in torch 2.11."""
+    first, *others = peers.items()
     torch.compiler.reset()
     # Without Inductor's own graphs, since every contender is replayed from ours.
-    compiled = torch.compile(peer, mode="max-autotune-no-cudagraphs", dynamic=False)
-    workload.evaluate(compiled, inputs)
+    compiled = torch.compile(first[1], mode="max-autotune-no-cudagraphs", dynamic=False)
+    try:
+        workload.evaluate(compiled, inputs)
+    except RuntimeError:
+        if not others:
+            raise
+        return _compile(workload, dict(others), inputs)
     return compiled

@@ -88,7 +88,7 @@ def _compare(
     right = (result == expected) | (result.isnan() & expected.isnan())
     if not right.all() and not bounds.is_exact(case) and result.dtype != torch.int32:
         exact, allowed = bounds.allowed_error(case, inputs, result.dtype)
-        right |= exact.isfinite() & ((result - exact).abs() <= allowed)
+        right |= exact.isfinite() & (_distance(result, exact) <= allowed)
     if not right.all():
         wrong = (~right).nonzero()
         first, last = tuple(wrong[0].tolist()), tuple(wrong[-1].tolist())
@@ -99,6 +99,14 @@ def _compare(
         _require(case, device, False, fault)
 
 
+def _distance(result: Tensor, exact: Tensor) -> Tensor:
+    """An infinity stands for every value past the largest finite one."""
+    if result.is_complex():
+        return _distance(result.real, exact.real).hypot(_distance(result.imag, exact.imag))
+    shortfall = (torch.finfo(result.dtype).max - exact * result.sign()).clamp(min=0)
+    return torch.where(result.isinf(), shortfall, (result - exact).abs())
+
+
 def _poison(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     value = math.nan if dtype.is_floating_point or dtype.is_complex else 101
     return torch.full((count,), value, dtype=dtype, device=device)
@@ -107,7 +115,10 @@ def _poison(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
 def _memory(case: Case, name: str, view: View, generator: torch.Generator) -> Tensor:
     """A tensor's values, with poison wherever the op must not look."""
     guard = _GUARD * case.guarded
-    memory = _poison(view.offset + view.span + 2 * guard, view.dtype, generator.device)
+    # Whole chunks of 16 bytes, since compute-sanitizer takes a partial cp.async for a whole one.
+    chunk = 16 // view.dtype.itemsize
+    length = -(-(view.offset + view.span + 2 * guard) // chunk) * chunk
+    memory = _poison(length, view.dtype, generator.device)
     if (
         (name in ("a", "b") and case.alpha == 0)
         or (name == "c" and case.beta == 0)

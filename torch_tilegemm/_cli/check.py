@@ -33,7 +33,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"names, patterns or families; '{_UNFORCED}' and '{_GROUPED}' force no tile",
     )
     add("--small", action="store_true", help="no large products, and the reference on the CPU")
-    add("--guarded", action="store_true", help="no tensor ends with its allocation")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -52,9 +51,7 @@ def run(args: argparse.Namespace) -> int:
                 case = _check.draw_grouped_case(pick, large)
             else:
                 case = _check.draw_case(pick, tile, device, large)
-            case = dataclasses.replace(
-                case, on_host=args.small, guarded=case.guarded or args.guarded
-            )
+            case = dataclasses.replace(case, on_host=args.small)
             try:
                 _check.verify(case, device)
             except _check.Mismatch as mismatch:
