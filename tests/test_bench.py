@@ -139,6 +139,17 @@ def test_bad_arguments_get_a_message(capsys, arguments, message):
     assert message in capsys.readouterr().err
 
 
+def test_max_autotune_takes_the_first_peer_that_compiles(monkeypatch):
+    def refuses(a):
+        raise RuntimeError("no")
+
+    monkeypatch.setattr(torch, "compile", lambda peer, **options: peer)
+    workload, inputs = Workload(Shape(1, 1, 1), CPU), {"a": torch.ones(1)}
+    assert measure._compile(workload, {"x": refuses, "y": lambda a: -a}, inputs)(**inputs) == -1
+    with pytest.raises(RuntimeError, match="no"):
+        measure._compile(workload, {"x": refuses}, inputs)
+
+
 def test_commands_in_the_manual_are_valid():
     """Most need a GPU to run."""
     root = Path(__file__).parents[1]
