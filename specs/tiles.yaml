@@ -96,12 +96,12 @@ tiles:
     stages: 2
     copy: block_raked
 
-  # The wider one would spill on Radeon.
-  - name: fma_f64_64x32
+  # The deeper one would spill on Radeon.
+  - name: fma_f64_64x64_k8
     family: fma
     architectures: [gfx1*]
     types: [float64]
-    block: [64, 32, 16]
+    block: [64, 64, 8]
     threads: [16, 16]
     stages: 2
     copy: block_raked
