@@ -220,8 +220,8 @@ def test_any_changed_word_gives_sources_or_a_refusal(write, word, replacement):
 def test_select():
     spec = load()
     assert {tile.architectures for tile in spec.select(["gfx950"]).tiles} == {("gfx950",)}
-    named = spec.select(["gfx1100", "gfx1201"], ["wmma11_1*", "FMA_F64_64x64"]).tiles
-    assert [tile.name for tile in named] == ["fma_f64_64x64", "wmma11_128x128", "wmma11_16x64"]
+    named = spec.select(["gfx1100", "gfx1201"], ["wmma11_1*", "FMA_C64_64x64"]).tiles
+    assert [tile.name for tile in named] == ["fma_c64_64x64", "wmma11_128x128", "wmma11_16x64"]
     with pytest.raises(SpecError, match="unknown tile 'wmma13'"):
         spec.select(["gfx1100"], ["wmma13"])
     with pytest.raises(SpecError, match="unknown architecture 'sm_75'"):
