@@ -1,6 +1,5 @@
 """Prints the tables of docs/accuracy.md: each format's error, beside stock PyTorch's."""
 
-import functools
 from collections.abc import Callable
 
 import torch
@@ -21,8 +20,7 @@ DATA: dict[str, Callable[[Tensor], Tensor]] = {
 
 def operands(data: str, k: int, dtype: torch.dtype, side: int = SIDE) -> tuple[Tensor, Tensor]:
     torch.manual_seed(0)
-    wide = torch.promote_types(dtype, torch.float32) if dtype.itemsize > 1 else torch.float32
-    a, b = DATA[data](torch.randn(2, side, k, dtype=wide, device="cuda")).to(dtype)
+    a, b = DATA[data](torch.randn(2, side, k, device="cuda")).to(dtype)
     return a, b.T
 
 
@@ -73,11 +71,10 @@ def print_times_on_awkward_data() -> None:
         "a peaked softmax's output": (40 * a).softmax(1),
         "a NaN in every row": a.index_fill(1, torch.tensor(7, device="cuda"), torch.nan),
     }
-    contenders = {
-        name: functools.partial(lambda x, a: gemm(x, b, precision="split"), x)
-        for name, x in kinds.items()
+    contenders: dict[str, timing.Contender] = {
+        name: lambda a, x=x: gemm(x, b, precision="split") for name, x in kinds.items()
     }
-    contenders["normal, on stock PyTorch"] = functools.partial(lambda a: a @ b)
+    contenders["normal, on stock PyTorch"] = lambda a: a @ b
     with timing.timing_stream(a.device):
         for call in contenders.values():
             call(a=a)

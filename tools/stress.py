@@ -104,14 +104,15 @@ def sanitizers(args: argparse.Namespace) -> bool:
         return False
     portable = [tile.name for tile in torch_tilegemm.tiles() if tile.family != "wgmma"]
     others = [name for name in subjects() if name not in portable]
+    may_use_tma = others if others != UNFORCED else []
     count = math.ceil(args.jobs / len(SANITIZERS) / 2)
     shares = [names[first::count] for names in (others, portable) for first in range(count)]
 
     def run(tool: str, share: list[str]) -> Outcome:
         options = [*SANITIZERS[tool], *REPORTING]
         cases = ["--small", f"--cases={args.sanitized_cases}", f"--seed={args.seed}"]
-        if tool == "initcheck":
-            options += BLIND_TO_TMA if share[0] in others and len(others) > len(UNFORCED) else []
+        if tool == "initcheck" and share[0] in may_use_tma:
+            options += BLIND_TO_TMA
         command = [program, "--tool", tool, *options, *CHECK, *cases, f"--tiles={','.join(share)}"]
         # Each tensor is then an allocation of its own, whose bounds the tools know.
         return run_check(command, args.timeout, PYTORCH_NO_CUDA_MEMORY_CACHING="1")

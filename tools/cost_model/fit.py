@@ -47,7 +47,6 @@ class Timed:
     shape: Shape
     plans: list[str]
     microseconds: Vector
-    stock: float | None
 
 
 def read(files: Sequence[Path]) -> list[Timed]:
@@ -59,7 +58,7 @@ def read(files: Sequence[Path]) -> list[Timed]:
         times = {name: it for name, it in row["plans"].items() if name.split("/")[0] in built}
         shape = Shape(**row["shape"])
         if times:
-            timed.append(Timed(shape, [*times], np.array([*times.values()]), row["stock"]))
+            timed.append(Timed(shape, [*times], np.array([*times.values()])))
     return timed
 
 

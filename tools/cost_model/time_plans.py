@@ -78,29 +78,20 @@ def microseconds(
 
 def time_shape(shape: shapes.Shape, most: int, families: Collection[str]) -> dict[str, object]:
     workload = Workload(shape, GPU)
-    with timing.timing_stream(workload.device), workload.stock_precision():
+    with timing.timing_stream(GPU):
         (inputs,) = workload.make_inputs(1)
         plans = every_plan(workload.gemm_arguments(inputs), families)
         estimate = plans[0].predicted_microseconds
         plans = sample(plans, min(most, max(12, round(15_000 / estimate))))
-        peers = {}
-        for name, peer in workload.peers().items():
-            with contextlib.suppress(RuntimeError):
-                peer(**inputs)
-                peers[name] = peer
-        ours = {plan.plan: workload.ours(plan.plan) for plan in plans}
-        contenders = random.sample([*(ours | peers).items()], len(ours) + len(peers))
+        contenders = [(plan.plan, workload.ours(plan.plan)) for plan in plans]
+        random.shuffle(contenders)
         calls = min(max(2, round(TURN_MICROSECONDS / estimate)), 8)
         fitting = max(2, INPUT_BYTES // workload.input_bytes)
         copies = itertools.cycle(workload.make_inputs(min(fitting, len(contenders) * (calls + 1))))
         # In both orders, since the clocks drift.
         there, back = (microseconds(dict(contenders[::way]), copies, calls) for way in (1, -1))
     times = {name: round((there[name] + back[name]) / 2, 3) for name in there}
-    return {
-        "shape": dataclasses.asdict(shape),
-        "plans": {name: times[name] for name in ours},
-        "stock": min((times[name] for name in peers), default=None),
-    }
+    return {"shape": dataclasses.asdict(shape), "plans": times}
 
 
 def main() -> None:
@@ -113,11 +104,8 @@ def main() -> None:
     dense = [shape for shape in shapes.resolve(args.shapes, {}) if not shape.grouped]
     with args.output.open("a") as file:
         for shape in tqdm(dense, unit="shape", disable=None):
-            print(
-                json.dumps(time_shape(shape, args.plans, args.families.split(","))),
-                file=file,
-                flush=True,
-            )
+            timed = time_shape(shape, args.plans, args.families.split(","))
+            print(json.dumps(timed), file=file, flush=True)
 
 
 if __name__ == "__main__":
