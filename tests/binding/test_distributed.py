@@ -3,6 +3,7 @@
 import copy
 import datetime
 import itertools
+import os
 
 import torch
 import torch.distributed as dist
@@ -131,6 +132,8 @@ def run_rank(rank, store):
     check_placements(mesh)
     dist.barrier()
     dist.destroy_process_group()
+    # The mesh keeps gloo's threads alive, and they can abort an interpreter that is shutting down.
+    os._exit(0)
 
 
 def test_two_processes_agree_with_one(tmp_path):
