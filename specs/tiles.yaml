@@ -142,7 +142,7 @@ tiles:
     block: [1, 1, 1]
     threads: 128
     matrices: 4
-    blocks_per_sm: 10
+    blocks_per_sm: 12
 
   - name: small_4x8
     family: small
@@ -340,6 +340,26 @@ tiles:
     copy: block_raked
     swizzle: padded
 
+  # mma.sync on single elements: small products whose rows start anywhere.
+  - {name: unaligned_16x32x128, family: unaligned, architectures: [sm_*], types: [float16, bfloat16],
+     block: [16, 32, 128], wave: [16, 8], blocks_per_sm: 4}
+  - {name: unaligned_16x64x32, family: unaligned, architectures: [sm_*], types: [float16, bfloat16],
+     block: [16, 64, 32], wave: [16, 16], blocks_per_sm: 6}
+  - {name: unaligned_32x32x32, family: unaligned, architectures: [sm_*], types: [float16, bfloat16],
+     block: [32, 32, 32], wave: [16, 16], blocks_per_sm: 8}
+  - {name: unaligned_32x32x128, family: unaligned, architectures: [sm_*], types: [float16, bfloat16],
+     block: [32, 32, 128], wave: [16, 8], blocks_per_sm: 3}
+  - {name: unaligned_32x64x64, family: unaligned, architectures: [sm_*], types: [float16, bfloat16],
+     block: [32, 64, 64], wave: [16, 16], blocks_per_sm: 4}
+  - {name: unaligned_32x128x16, family: unaligned, architectures: [sm_*], types: [float16, bfloat16],
+     block: [32, 128, 16], wave: [16, 32], blocks_per_sm: 4}
+  - {name: unaligned_64x32x64, family: unaligned, architectures: [sm_*], types: [float16, bfloat16],
+     block: [64, 32, 64], wave: [16, 16], blocks_per_sm: 3}
+  - {name: unaligned_64x64x32, family: unaligned, architectures: [sm_*], types: [float16, bfloat16],
+     block: [64, 64, 32], wave: [32, 16], blocks_per_sm: 4}
+  - {name: unaligned_64x128x32, family: unaligned, architectures: [sm_*], types: [float16, bfloat16],
+     block: [64, 128, 32], wave: [32, 32], blocks_per_sm: 2}
+
   # TMA and wgmma: Hopper.
   - {name: wgmma_128x256, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
      block: [128, 256, 64], wave: [64, 256], stages: 4}
@@ -373,8 +393,6 @@ tiles:
      block: [64, 128, 64], wave: [64, 128], stages: 3, blocks_per_sm: 2, unaligned: realign}
   - {name: wgmma_64x64_pair, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
      block: [64, 64, 64], wave: [64, 64], stages: 5, blocks_per_sm: 2, unaligned: realign}
-  - {name: wgmma_64x32_pair, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
-     block: [64, 32, 64], wave: [64, 32], stages: 7, blocks_per_sm: 2, unaligned: realign}
   - {name: wgmma_64x16_pair, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
      block: [64, 16, 64], wave: [64, 16], stages: 8, blocks_per_sm: 2, unaligned: realign}
   - {name: wgmma_pingpong_128x128, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],

@@ -33,8 +33,10 @@ template <class Kernel, class Params>
 __global__ void __launch_bounds__(Kernel::kThreads, Kernel::kMinBlocks)
     tilegemm_kernel(const __grid_constant__ Params params) {
   if constexpr (Kernel::kOnTarget) {
-    arch::wait_for_prior_kernel();
-    arch::allow_next_kernel();
+    if constexpr (!requires { Kernel::kAwaitsPriorKernel; }) {  // Itself, once it has set up.
+      arch::wait_for_prior_kernel();
+      arch::allow_next_kernel();
+    }
     Kernel::run(params);
   }
 }

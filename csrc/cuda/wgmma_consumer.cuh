@@ -43,12 +43,12 @@ class WgmmaConsumer {
       if (Layout::kPingpong && count % 2 != consumer_) {
         position_.skip(steps);
       } else {
+        if (finishes_rows()) epilogue_.start_fetching_c(task);
         if (Layout::kPingpong && count > 0) Layout::turn(consumer_).wait((count - 1) / 2 % 2);
         multiply(task, steps, sums);
-        const bool finishes =
-            Layout::kPingpong || launch_.cluster_k == 1 || add_up_splits(task, sums);
+        if (!Layout::kPingpong && launch_.cluster_k > 1) add_up_splits(task, sums);
         if (launch_.epilogue.bias.data) Layout::bias_ready(count).wait(count / 2 % 2);
-        if (finishes) epilogue_.finish(task, Layout::bias(count), sums);
+        if (finishes_rows()) epilogue_.finish(task, Layout::bias(count), sums);
       }
       Layout::finish_task(slot);
     }
@@ -58,6 +58,11 @@ class WgmmaConsumer {
   }
 
  private:
+  // The blocks of a cluster that splits K share the warps' rows among them.
+  TILEGEMM_DEVICE bool finishes_rows() const {
+    return Layout::kPingpong || launch_.cluster_k == 1 || warp_ % launch_.cluster_k == place_.k;
+  }
+
   TILEGEMM_DEVICE void multiply(const Task& task, int steps, Sums& sums) {
     if (Layout::kPromotes || steps == 0) sums = {};
     // A warpgroup whose rows are all outside leaves the tensor cores to the others.
@@ -206,8 +211,8 @@ class WgmmaConsumer {
   }
 
   // The cluster's blocks have each summed a part of K. They lay their sums out where the stages
-  // were, and share the warps' rows among them. Returns whether this block has this warp's total.
-  TILEGEMM_DEVICE bool add_up_splits(const Task& task, Sums& sums) const {
+  // were, and each gathers the rows that it finishes.
+  TILEGEMM_DEVICE void add_up_splits(const Task& task, Sums& sums) const {
     constexpr int kLoadsAtOnce = Layout::kConsumerRegisters < 200 ? 24 : 64;
     constexpr int kWarpBytes = sizeof(Sums) * arch::kWaveSize;
     static_assert(Layout::kTileWarps * kWarpBytes <= Layout::kSlabsOffset || Layout::kPingpong);
@@ -222,8 +227,7 @@ class WgmmaConsumer {
     sm90::arrive_at_cluster();
     sm90::wait_for_cluster();
 
-    const bool is_mine = warp_ % launch_.cluster_k == place_.k;
-    if (is_mine) {
+    if (finishes_rows()) {
       TILEGEMM_NO_UNROLL
       for (int distance = 1; distance < launch_.cluster_k; ++distance) {
         const int split =
@@ -244,7 +248,6 @@ class WgmmaConsumer {
       }
     }
     sm90::arrive_at_cluster();
-    return is_mine;
   }
 
   // Calls body with `form` as a constant.

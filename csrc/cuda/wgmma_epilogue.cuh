@@ -30,6 +30,22 @@ class WgmmaEpilogue {
         buffers_(Layout::kSlabsOffset + warp * kBuffers * kSlabBytes),
         first_row_(first_row) {}
 
+  // Before the main loop, during which the buffers have no other use.
+  TILEGEMM_DEVICE void start_fetching_c(const Task& task) {
+    const Matrix& c = params_.launch.epilogue.c;
+    if (!params_.c_has_chunks) return;
+    begin(task);
+    if (rows_ <= 0 || columns_ <= 0) return;
+    sm90::wait_for_store_reads<0>();
+    arch::sync_wave();
+    const auto fill_buffers = [&]<class Stored>(Stored) TILEGEMM_INLINE_LAMBDA {
+      TILEGEMM_UNROLL
+      for (int index = 0; index < kBuffers; ++index) fetch_c<Stored, true>(c, index);
+    };
+    c.type == DType::kFloat16 || c.type == DType::kBFloat16 ? fill_buffers(Half{})
+                                                            : fill_buffers(float{});
+  }
+
   TILEGEMM_DEVICE void finish(const Task& task, const float* bias, Sums& sums) {
     const Epilogue& epilogue = params_.launch.epilogue;
     begin(task);
@@ -151,36 +167,43 @@ class WgmmaEpilogue {
     }
   }
 
-  // As many slabs are on their way as there are buffers.
+  template <class Stored, bool kInChunks>
+  TILEGEMM_DEVICE void fetch_c(const Matrix& c, uint32_t index) const {
+    using Part = Slab<Layout, sizeof(Stored)>;
+    if (const Part slab{index}; index < Part::kCount && slab.column() < columns_) {
+      fetch_slab<kInChunks>(slab, arch::shared_memory() + buffer_at(index % kBuffers),
+                            static_cast<const Stored*>(c.data) + offset_of(c, 0, 0), c,
+                            rows_ - slab.row(), columns_ - slab.column(), sm90::fresh_lane_index());
+    }
+    arch::commit_copies();
+  }
+
+  // Aligned slabs are on their way to all the buffers already.
   template <class Stored, class Value>
   TILEGEMM_DEVICE void add_c_of(Values<Value>& values, Value beta, const Matrix& c) {
     using Part = Slab<Layout, sizeof(Stored)>;
-    constexpr uint32_t kAhead = smaller(int{kBuffers}, int{Part::kCount}) - 1;
-    const Stored* const corner = static_cast<const Stored*>(c.data) + offset_of(c, 0, 0);
-    const auto step = [&](uint32_t next, auto in_chunks) TILEGEMM_INLINE_LAMBDA {
-      arch::sync_wave();
-      if (const Part slab{next}; next < Part::kCount && slab.column() < columns_) {
-        fetch_slab<in_chunks()>(slab, arch::shared_memory() + buffer_at(next % kBuffers), corner, c,
-                                rows_ - slab.row(), columns_ - slab.column(),
-                                sm90::fresh_lane_index());
+    if (params_.c_has_chunks) {
+      TILEGEMM_UNROLL
+      for (uint32_t index = 0; index < Part::kCount; ++index) {
+        arch::wait_for_copies<kBuffers - 1>();
+        arch::sync_wave();
+        if (Part{index}.column() < columns_) add_slab<Stored>(values, beta, Part{index});
+        arch::sync_wave();
+        fetch_c<Stored, true>(c, index + kBuffers);
       }
-      arch::commit_copies();
-      if (next + 1 <= kAhead) return;
-      arch::wait_for_copies<kAhead>();
+      return;
+    }
+    sm90::wait_for_store_reads<0>();
+    TILEGEMM_NO_UNROLL
+    for (uint32_t index = 0; index < Part::kCount; ++index) {
+      arch::sync_wave();
+      fetch_c<Stored, false>(c, index);
       arch::sync_wave();
       TILEGEMM_UNROLL
       for (uint32_t known = 0; known < Part::kCount; ++known) {
-        if (known + kAhead == next && Part{known}.column() < columns_)
+        if (known == index && Part{known}.column() < columns_)
           add_slab<Stored>(values, beta, Part{known});
       }
-    };
-    sm90::wait_for_store_reads<0>();
-    if (params_.c_has_chunks) {
-      TILEGEMM_UNROLL
-      for (uint32_t next = 0; next < Part::kCount + kAhead; ++next) step(next, std::true_type{});
-    } else {
-      TILEGEMM_NO_UNROLL
-      for (uint32_t next = 0; next < Part::kCount + kAhead; ++next) step(next, std::false_type{});
     }
   }
 
@@ -235,31 +258,37 @@ class WgmmaEpilogue {
     }
   }
 
+  // In runs of as many slabs, side by side, as there are buffers.
   template <class Stored, bool kByColumn, class Value>
   TILEGEMM_DEVICE void store_by_lanes(const Values<Value>& values, const Matrix& matrix) const {
-    using Part = Slab<Layout, sizeof(Stored)>;
-    const char* const buffer = arch::shared_memory() + buffer_at(0);
+    using Part = Slab<Layout, sizeof(Stored), false>;
+    constexpr int kRunsAcross = ceil_div(Part::kAcross, kBuffers);
+    constexpr int kRunSlabs = ceil_div(Part::kAcross, kRunsAcross);
+    constexpr int kRunColumns = smaller(kRunSlabs * Part::kColumns, int{Layout::kBlockN});
     Stored* const corner = static_cast<Stored*>(matrix.data) +
                            split_ * params_.launch.split_stride + offset_of(matrix, 0, 0);
     sm90::wait_for_store_reads<0>();
     TILEGEMM_NO_UNROLL
-    for (uint32_t index = 0; index < Part::kCount; ++index) {
-      const Part slab{index};
-      const int lane = sm90::fresh_lane_index();
-      const int rows = smaller(rows_ - slab.row(), int{kSlabRows});
-      const int columns = smaller(columns_ - slab.column(), slab.columns());
+    for (uint32_t run = 0; run < Layout::kRepeats * kRunsAcross; ++run) {
+      const int row = run / kRunsAcross * kInstructionM, column = run % kRunsAcross * kRunColumns;
+      const int rows = smaller(rows_ - row, int{kSlabRows});
+      const int columns = smaller(columns_ - column, int{kRunColumns});
       if (rows <= 0 || columns <= 0) continue;
+      const int lane = sm90::fresh_lane_index();
       arch::sync_wave();
       TILEGEMM_UNROLL
-      for (uint32_t known = 0; known < Part::kCount; ++known) {
-        if (known == index) put_slab<Stored, kByColumn>(values, Part{known}, buffer_at(0), lane);
+      for (uint32_t index = 0; index < Part::kCount; ++index) {
+        const uint32_t across = index % Part::kAcross;
+        if (index / Part::kAcross * kRunsAcross + across / kRunSlabs == run)
+          put_slab<Stored, kByColumn>(values, Part{index}, buffer_at(across % kRunSlabs), lane);
       }
       arch::sync_wave();
-      const int64_t offset = slab.row() * matrix.row_stride + slab.column() * matrix.column_stride;
-      if (!kByColumn && matrix.column_stride == 1 && columns == Part::kColumns) {
-        copy_rows(buffer, corner + offset, matrix.row_stride, rows, lane);
+      const char* const buffers = arch::shared_memory() + buffer_at(0);
+      Stored* const first = corner + row * matrix.row_stride + column * matrix.column_stride;
+      if (!kByColumn && matrix.column_stride == 1) {
+        copy_rows<kRunColumns>(buffers, first, matrix.row_stride, rows, columns, lane);
       } else {
-        copy_elements<kByColumn>(slab, buffer, corner + offset, matrix, rows, columns, lane);
+        copy_elements<kByColumn, Part>(buffers, first, matrix, rows, columns, lane);
       }
     }
   }
@@ -292,7 +321,7 @@ class WgmmaEpilogue {
         sm90::store_box_once(&output.maps[slab.is_narrow()],
                              {kByColumn ? row : column, kByColumn ? column : row,
                               matrix.inner_stride ? int(inner_) : 0, int(outer_), int(split_)},
-                             Layout::address(buffers[i]));
+                             Layout::address(buffers[i]), sizeof(Stored) == 4 && params_.adds_to_d);
       }
     }
   }

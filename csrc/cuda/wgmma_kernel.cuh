@@ -99,7 +99,6 @@ struct WgmmaKernel {
     sm90::wait_for_cluster();
   }
 
-  // The L2 cache never goes stale, so this is safe while the last kernel still writes them.
   static TILEGEMM_DEVICE void prefetch_operands(const WgmmaParams& params) {
     constexpr uint32_t kThreads = Layout::kConsumers * kWarpgroupThreads;
     const uint32_t first =
@@ -110,7 +109,7 @@ struct WgmmaKernel {
       for (uint32_t piece = first; piece < prefetch.pieces;
            piece += arch::block_count() * kThreads) {
         const uint32_t line = piece / prefetch.pieces_per_line;
-        sm90::prefetch_to_l2(prefetch.data + line * prefetch.line_stride +
+        arch::prefetch_to_l2(prefetch.data + line * prefetch.line_stride +
                              (piece - line * prefetch.pieces_per_line) * kPrefetchBytes);
       }
     }

@@ -2,6 +2,7 @@
 
 #include <stdexcept>
 #include <string>
+#include <utility>
 
 #include "cuda/runtime.cuh"
 
@@ -55,9 +56,11 @@ void encode(CUtensorMap& map, const MapRequest& request, int device) {
   const cuuint32_t dense[] = {1, 1, 1, 1, 1};
 
   const CUtensorMapDataType type = request.rounds_to_tf32 ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
-                                   : size == 4            ? CU_TENSOR_MAP_DATA_TYPE_UINT32
-                                   : size == 2            ? CU_TENSOR_MAP_DATA_TYPE_UINT16
-                                                          : CU_TENSOR_MAP_DATA_TYPE_UINT8;
+                                   : matrix.type == DType::kFloat32
+                                       ? CU_TENSOR_MAP_DATA_TYPE_FLOAT32
+                                   : size == 4 ? CU_TENSOR_MAP_DATA_TYPE_UINT32
+                                   : size == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
+                                               : CU_TENSOR_MAP_DATA_TYPE_UINT8;
   const int line_bytes = request.box_length * size;
   const CUtensorMapSwizzle swizzle = !request.swizzled   ? CU_TENSOR_MAP_SWIZZLE_NONE
                                      : line_bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B
@@ -161,6 +164,16 @@ bool only_rounds(const Launch& launch) {
          launch.groups.axis != Groups::Axis::kRows;
 }
 
+// Gradient accumulation. The L2 cache rounds a float32 sum as the formula would, subnormals too.
+bool only_adds_to_d(const Launch& launch) {
+  Epilogue epilogue = launch.epilogue;
+  const Matrix c = std::exchange(epilogue.c, {}), &d = epilogue.d;
+  return c.data == d.data && c.type == DType::kFloat32 && d.type == c.type &&
+         c.row_stride == d.row_stride && c.column_stride == d.column_stride &&
+         is_one(epilogue.beta) && is_plain(epilogue) &&
+         (is_column_major(d) ? launch.m : launch.n) % 4 == 0;
+}
+
 }  // namespace
 
 void fill_wgmma_params(WgmmaParams& params, const Launch& launch, const WgmmaShape& shape,
@@ -172,7 +185,10 @@ void fill_wgmma_params(WgmmaParams& params, const Launch& launch, const WgmmaSha
                    shape.block_n, launch.b_plane_stride, launch.cluster_m, launch.b_strays, device);
   describe_output(params.d, launch, shape, launch.epilogue.d, device);
   describe_output(params.pre_activation, launch, shape, launch.epilogue.pre_activation, device);
-  params.c_has_chunks = launch.epilogue.c.data && launch.epilogue.c.column_stride == 1 &&
+  params.adds_to_d = params.d.has_maps && only_adds_to_d(launch);
+  if (params.adds_to_d) params.launch.epilogue.c = {};
+  params.c_has_chunks = !params.adds_to_d && launch.epilogue.c.data &&
+                        launch.epilogue.c.column_stride == 1 &&
                         has_aligned_lines(launch.epilogue.c);
   params.only_rounds = params.d.has_maps && only_rounds(launch);
   params.prefetches[0] = prefetch_of(launch, launch.a, launch.a_major, launch.m);

@@ -43,6 +43,7 @@ struct WgmmaParams {
   Prefetch prefetches[2];
   Launch launch;
   bool c_has_chunks;  // Its rows are contiguous, and start on 16 bytes.
+  bool adds_to_d;     // c is d itself, and TMA does the addition as it stores.
   bool only_rounds;   // d is the sum and perhaps a bias, in 16 bits, and TMA can store all of it.
 };
 

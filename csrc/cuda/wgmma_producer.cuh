@@ -74,7 +74,6 @@ struct WgmmaProducer {
           }
         }
       }
-      if (kIsA && params.c_has_chunks) prefetch_c(params.launch.epilogue.c, task);
       Layout::finish_task(slot);
     }
 
@@ -84,21 +83,6 @@ struct WgmmaProducer {
       for (int stage = 0; stage < Layout::kStages; ++stage, position.advance()) {
         Layout::empty(position.index).wait(position.phase ^ 1);
       }
-    }
-  }
-
-  // After a tile's last load: c then has a few steps to reach the L2 cache, and no time to leave
-  // it.
-  static TILEGEMM_DEVICE void prefetch_c(const Matrix& c, const Task& task) {
-    const int size = c.type == DType::kFloat16 || c.type == DType::kBFloat16 ? 2 : 4;
-    const int lane = sm90::fresh_lane_index(), byte = lane % 8 * kPrefetchBytes, rows = task.rows;
-    if (byte >= task.columns * size) return;
-    const char* line = static_cast<const char*>(c.data) + byte +
-                       size * (task.outer * c.outer_stride + task.inner * c.inner_stride +
-                               (task.row + lane / 8) * c.row_stride + task.column);
-    _Pragma("unroll 4") for (int row = lane / 8; row < rows;
-                             row += 4, line += 4 * size * c.row_stride) {
-      sm90::prefetch_to_l2(line);
     }
   }
 

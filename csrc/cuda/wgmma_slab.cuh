@@ -2,12 +2,12 @@
 #pragma once
 
 #include "cuda/wgmma_layout.cuh"
-#include "kernels/chunk.h"
+#include "kernels/run.h"
 
 namespace tilegemm::detail {
 
 // Slab `index` of a warp's share of the tile, for elements of kSize bytes.
-template <class Layout, int kSize>
+template <class Layout, int kSize, bool kForTma = true>
 struct Slab {
   static constexpr int kColumns = kSlabLineBytes / kSize;
   static constexpr int kLastColumns = Layout::kBlockN % kColumns;  // 0 if every slab is whole.
@@ -25,10 +25,10 @@ struct Slab {
   }
 
   // Where its buffer has an element: in TMA's swizzle for lines of that length, except that a
-  // narrow slab's rows have none.
+  // narrow slab's rows have none, if TMA is to read them.
   template <bool kByColumn>
   TILEGEMM_DEVICE uint32_t offset(uint32_t row, uint32_t column) const {
-    if (is_narrow() && !kByColumn) return kSize * (row * kLastColumns + column);
+    if (kForTma && is_narrow() && !kByColumn) return kSize * (row * kLastColumns + column);
     return swizzled<(kByColumn ? kSlabRows : kColumns) * kSize>(
         kSize * (kByColumn ? column * kSlabRows + row : row * kColumns + column));
   }
@@ -38,8 +38,9 @@ struct Slab {
   template <bool kByColumn>
   TILEGEMM_DEVICE char* step(uint32_t first, uint32_t down, uint32_t across) const {
     const uint32_t move = offset<kByColumn>(down, across), mixed = 0x70;
-    return arch::shared_memory() +
-           (is_narrow() && !kByColumn ? first + move : (first ^ (move & mixed)) + (move & ~mixed));
+    return arch::shared_memory() + (kForTma && is_narrow() && !kByColumn
+                                        ? first + move
+                                        : (first ^ (move & mixed)) + (move & ~mixed));
   }
 };
 
@@ -86,8 +87,8 @@ TILEGEMM_DEVICE void fetch_slab(Part slab, char* buffer, const Stored* corner, c
 
 // For any strides. A lane has one place along the lines, and takes kBatch lines at a time.
 template <bool kByColumn, class Part, class Stored>
-TILEGEMM_DEVICE void copy_elements(Part slab, const char* buffer, Stored* first,
-                                   const Matrix& matrix, int rows, int columns, int lane) {
+TILEGEMM_DEVICE void copy_elements(const char* buffers, Stored* first, const Matrix& matrix,
+                                   int rows, int columns, int lane) {
   constexpr int kBatch = 8;  // Loads in flight.
   constexpr int kLanes = kByColumn ? kSlabRows : arch::kWaveSize;
   const int length = kByColumn ? rows : columns, lines = kByColumn ? columns : rows;
@@ -100,9 +101,12 @@ TILEGEMM_DEVICE void copy_elements(Part slab, const char* buffer, Stored* first,
       Array<Stored, kBatch> batch;
       TILEGEMM_UNROLL
       for (int i = 0; i < kBatch; ++i) {
+        const uint32_t row = kByColumn ? along : line + i, column = kByColumn ? line + i : along;
         batch[i] = *reinterpret_cast<const Stored*>(
-            buffer + (kByColumn ? slab.template offset<true>(along, line + i)
-                                : slab.template offset<false>(line + i, along)));
+            buffers + (kByColumn
+                           ? Part{}.template offset<true>(row, column)
+                           : column / Part::kColumns * kSlabBytes +
+                                 Part{}.template offset<false>(row, column % Part::kColumns)));
       }
       Stored* address = first + line * line_stride + along * (kByColumn ? 1 : matrix.column_stride);
       TILEGEMM_UNROLL
@@ -113,44 +117,37 @@ TILEGEMM_DEVICE void copy_elements(Part slab, const char* buffer, Stored* first,
   }
 }
 
-// For a slab of full width, whose rows are contiguous but start anywhere. The L2 cache is slow to
-// take a part of a 32-byte sector, so a row goes as three whole sectors, and one store for its
-// ends.
-template <class Stored>
-TILEGEMM_DEVICE void copy_rows(const char* buffer, Stored* first, int64_t row_stride, int rows,
-                               uint32_t lane) {
-  constexpr uint32_t kSectorBytes = 32, kWholeBytes = 3 * kSectorBytes;
-  const auto start_of = [&](uint32_t row) {
-    return reinterpret_cast<char*>(first + row * row_stride);
-  };
-  const auto head_of = [](char* start) {
-    return -uint32_t(reinterpret_cast<uintptr_t>(start)) % kSectorBytes;
-  };
-  const auto staged = [&](uint32_t row, uint32_t byte) {
-    return buffer + row * kSlabLineBytes + (byte ^ row % 8 * 16);
-  };
-
-  const uint32_t row = lane / 2;
-  char* target = start_of(row);
-  const uint32_t head = head_of(target);
-  TILEGEMM_UNROLL
-  for (uint32_t sector = 0; sector < kWholeBytes; sector += kSectorBytes) {
-    const uint32_t byte = head + lane % 2 * 16 + sector;
-    const auto chunk_at = [&](uint32_t at) {
-      return *reinterpret_cast<const Chunk*>(staged(row, at / 16 * 16));
-    };
-    const Chunk chunk = cut_chunk(chunk_at(byte), chunk_at(byte + 16), head % 16);
-    if (int(row) < rows) *reinterpret_cast<Chunk*>(target + byte) = chunk;
-  }
-
-  constexpr uint32_t kLanes = kSectorBytes / sizeof(Stored), kRowsAtOnce = arch::kWaveSize / kLanes;
-  const uint32_t within = lane % kLanes * sizeof(Stored);
-  target = start_of(lane / kLanes);
-  _Pragma("unroll 4") for (uint32_t down = 0; down < kSlabRows; down += kRowsAtOnce) {
-    const uint32_t byte = within < head_of(target) ? within : kWholeBytes + within;
-    const Stored element = *reinterpret_cast<const Stored*>(staged(down + lane / kLanes, byte));
-    if (int(down + lane / kLanes) < rows) *reinterpret_cast<Stored*>(target + byte) = element;
-    target += kRowsAtOnce * sizeof(Stored) * row_stride;
+// For rows that are contiguous but start anywhere, in slabs that lie side by side. The L2 cache
+// reads a sector from memory unless all of it is written at nearly the same time, so a row goes in
+// one run, of up to kColumns.
+template <int kColumns, class Stored>
+TILEGEMM_DEVICE void copy_rows(const char* buffers, Stored* first, int64_t row_stride, int rows,
+                               int columns, uint32_t lane) {
+  constexpr int kPieces = ceil_div(kColumns, arch::kWaveSize);
+  constexpr int kRowsAtOnce = kPieces > 4 ? 2 : kPieces > 2 ? 4 : 8;
+  Stored* target = first + lane;
+  TILEGEMM_NO_UNROLL
+  for (int top = 0; top < rows; top += kRowsAtOnce) {
+    Stored elements[kRowsAtOnce][kPieces];
+    TILEGEMM_UNROLL
+    for (int down = 0; down < kRowsAtOnce; ++down) {
+      const uint32_t row = top + down;
+      const uint32_t mine = row * kSlabLineBytes + (lane * sizeof(Stored) ^ row % 8 * 16);
+      TILEGEMM_UNROLL
+      for (int piece = 0; piece < kPieces; ++piece) {
+        const uint32_t byte = piece * arch::kWaveSize * sizeof(Stored);
+        elements[down][piece] = *reinterpret_cast<const Stored*>(
+            buffers + byte / kSlabLineBytes * kSlabBytes + (mine ^ byte % kSlabLineBytes));
+      }
+    }
+    TILEGEMM_UNROLL
+    for (int down = 0; down < kRowsAtOnce; ++down, target += row_stride) {
+      const int room = top + down < rows ? columns - int(lane) : 0;
+      TILEGEMM_UNROLL
+      for (int piece = 0; piece < kPieces; ++piece) {
+        if (piece * arch::kWaveSize < room) target[piece * arch::kWaveSize] = elements[down][piece];
+      }
+    }
   }
 }
 

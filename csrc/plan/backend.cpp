@@ -63,7 +63,7 @@ Explanation explanation_of(const Plan& plan, const Signature& signature) {
 }
 
 TileSummary summary_of(const Tile& tile) {
-  constexpr const char* kFamilies[] = {"fma", "small", "mma", "wgmma", "mfma", "wmma"};
+  constexpr const char* kFamilies[] = {"fma", "small", "mma", "unaligned", "wgmma", "mfma", "wmma"};
   TileSummary summary{tile.name,    kFamilies[static_cast<int>(tile.family)],
                       {},           tile.block_m,
                       tile.block_n, tile.block_k};

@@ -12,96 +12,116 @@ namespace tilegemm::detail {
 namespace {
 
 // Any pass. Times are in clocks.
-constexpr double kPassLaunch = 4970;
-constexpr double kSplitLaunches = 10500;  // Its flags are cleared first, and looked at afterwards.
-constexpr double kPackShare = 1.33;       // These four are of memory's peak. The L2 cache helps.
-constexpr double kReadShare = 0.858;
-constexpr double kWriteShare = 1;
-constexpr double kPartialsShare = 0.895;
-constexpr double kSlowPackFactor = 1.89;   // For a transposition, a conversion or a transform.
-constexpr double kPartialSector = 0.0112;  // A store to part of a 32-byte sector, on the whole GPU.
-constexpr double kCacheBytesPerClock = 42.1;  // For each multiprocessor, when all are loading.
-constexpr double kReduceLaunch = 4980;
-constexpr double kPartialLatency = 27.2;
-constexpr double kIdleGain = 0.187;  // Multiprocessors that idle leave their power to the others.
+constexpr double kPassLaunch = 5130;
+constexpr double kSplitLaunches = 9990;  // Its flags are cleared first, and looked at afterwards.
+constexpr double kPackShare = 1.16;      // These four are of memory's peak. The L2 cache helps.
+constexpr double kReadShare = 0.879;
+constexpr double kWriteShare = 0.841;
+constexpr double kPartialsShare = 0.741;
+constexpr double kSlowPackFactor = 3.48;   // For a transposition, a conversion or a transform.
+constexpr double kPartialSector = 0.0146;  // A store to part of a 32-byte sector, on the whole GPU.
+constexpr double kUncachedSector =
+    0.0427;  // The same, where the result is too large for the L2 cache.
+constexpr double kCacheBytesPerClock = 41.3;  // For each multiprocessor, when all are loading.
+constexpr double kReduceLaunch = 4670;
+constexpr double kPartialLatency = 19.7;
+constexpr double kIdleGain = 0.256;  // Multiprocessors that idle leave their power to the others.
 
 // The wgmma kernel.
-constexpr double kHopperLaunch = 2460;
-constexpr double kExposedStart = 457;  // If the last kernel leaves no room to set up beside it.
-constexpr double kCrowdedStart = 121;
-constexpr double kStackingRisk = 0.661;  // That two of a kernel's blocks share, while others idle.
-constexpr double kClusterLaunch = 44.6;
-constexpr double kMathFactor = 1.12;  // Busy tensor cores run below the peak clock.
-constexpr double kOperandReadFactor = 0.265;
-constexpr double kPromotionFactor = 1.13;
-constexpr double kPingpongFactor = 0.927;
-constexpr double kStep = 172;
-constexpr double kClusterStep = 20.6;
-constexpr double kInstruction = 2.67;
-constexpr double kLineRequest = 0.931;
-constexpr double kLineArrival = 0.409;
-constexpr double kLineOutside = 1.83;
-constexpr double kStraddleFactor = 1.77;
-constexpr double kStrayStep = 326;
-constexpr double kStrayLine = 8.94;
-constexpr double kStrayLaunch = 980;
-constexpr double kLoadLatency = 1550;
-constexpr double kClusterLatency = 517;
-constexpr double kTileStart = 711;
-constexpr double kFormulaStart = 893;
-constexpr double kValueStore = 10.3;  // These are for each value that a thread holds.
-constexpr double kValueWide = 15.3;
-constexpr double kValueTransposed = 1.46;
-constexpr double kValueUnaligned = 41.8;
-constexpr double kValueUnalignedTransposed = 36.8;
-constexpr double kValueOfC = 19;
-constexpr double kValueActivation = 34.7;
-constexpr double kValueBias = 0.655;
-constexpr double kEpilogueCrowding = 0.515;
-constexpr double kPairCrowding = 0.538;
-constexpr double kPingpongCrowding = 0.52;  // What an epilogue takes from the other's main loop.
-constexpr double kClusterSum = 1000;
-constexpr double kValueShared = 6.14;
-constexpr double kValueGathered = 13.7;
+constexpr double kHopperLaunch = 2390;
+constexpr double kExposedStart = 499;  // If the last kernel leaves no room to set up beside it.
+constexpr double kCrowdedStart = 44.9;
+constexpr double kStackingRisk = 0.588;  // That two of a kernel's blocks share, while others idle.
+constexpr double kClusterLaunch = 37.9;
+constexpr double kMathFactor = 1.26;  // Busy tensor cores run below the peak clock.
+constexpr double kOperandReadFactor = 0.104;
+constexpr double kPromotionFactor = 1.25;
+constexpr double kPingpongFactor = 0.948;
+constexpr double kStep = 167;
+constexpr double kClusterStep = 21.9;
+constexpr double kInstruction = 2.59;
+constexpr double kLineRequest = 0.99;
+constexpr double kLineArrival = 0.365;
+constexpr double kLineOutside = 1.79;
+constexpr double kStraddleFactor = 1.7;
+constexpr double kStrayStep = 380;
+constexpr double kStrayLine = 12.4;
+constexpr double kStrayLaunch = 491;
+constexpr double kLoadLatency = 1610;
+constexpr double kClusterLatency = 544;
+constexpr double kTileStart = 1020;
+constexpr double kFormulaStart = 963;
+constexpr double kValueStore = 7.33;  // These are for each value that a thread holds.
+constexpr double kValueWide = 16.2;
+constexpr double kValueTransposed = 1.08;
+constexpr double kValueUnaligned = 17.9;
+constexpr double kUnalignedRun = 102;
+constexpr double kValueUnalignedTransposed = 27.5;
+constexpr double kValueOfC = 5.47;
+constexpr double kValueActivation = 32.6;
+constexpr double kValueBias = 0.641;
+constexpr double kEpilogueCrowding = 0.57;
+constexpr double kPairCrowding = 0.441;
+constexpr double kPingpongCrowding = 0.357;  // What an epilogue takes from the other's main loop.
+constexpr double kClusterSum = 1270;
+constexpr double kValueShared = 7.14;
+constexpr double kValueGathered = 13.3;
 
 // The families whose threads load their own tiles.
-constexpr double kBlockLaunch = 4210;
-constexpr double kBlockStart = 1140;
-constexpr double kBlockLatency = 1160;
-constexpr double kTwoStageStep = 1950;
-constexpr double kFmaRate = 174;  // Multiply-adds for each clock and multiprocessor.
-constexpr double kMatrixRate = 1800;
-constexpr double kSplitMatrixRate = 154;
-constexpr double kFloat64MatrixRate = 214;
-constexpr double kFmaOperandRead = 2.11;  // In multiply-adds.
-constexpr double kMatrixOperandRead = 0.539;
-constexpr double kFewWavesFactor = 0.807;  // For a multiprocessor with four waves.
-constexpr double kBlockByteLoad = 0.00954;
-constexpr double kBlockElementLoad = 0.0396;
-constexpr double kBlockValueStore = 15.8;
-constexpr double kBlockValueFinish = 51.5;
-constexpr double kBlockValueTransposed = 4.18;
-constexpr double kBlockCrowding = 0.778;
+constexpr double kBlockLaunch = 4250;
+constexpr double kBlockStart = 784;
+constexpr double kBlockLatency = 1350;
+constexpr double kTwoStageStep = 1910;
+constexpr double kFmaRate = 169;  // Multiply-adds for each clock and multiprocessor.
+constexpr double kMatrixRate = 2540;
+constexpr double kSplitMatrixRate = 132;
+constexpr double kFloat64MatrixRate = 199;
+constexpr double kFmaOperandRead = 2.13;  // In multiply-adds.
+constexpr double kMatrixOperandRead = 0.544;
+constexpr double kFewWavesFactor = 0.526;  // For a multiprocessor with four waves.
+constexpr double kBlockByteLoad = 0.0174;
+constexpr double kBlockElementLoad = 0.0683;
+constexpr double kBlockValueStore = 25.7;
+constexpr double kBlockValueFinish = 47;
+constexpr double kBlockValueTransposed = 5.11;
+constexpr double kBlockCrowding = 0.652;
+
+// The unaligned family.
+constexpr double kLaneLaunch = 2070;
+constexpr double kLaneStart = 102;
+constexpr double kLaneCachedStep = 410;
+constexpr double kLaneDistantStep = 178;  // Past what was prefetched.
+constexpr double kLaneElementLatency = 18;
+constexpr double kLaneValueLatency = 4.3;
+constexpr double kLaneFinishLatency = 1930;
+constexpr double kLaneWaveStart = 34.4;
+constexpr double kLaneElementIssue = 1.16;
+constexpr double kLaneElementLoad = 1.15;
+constexpr double kLaneMultiply = 0.009;
+constexpr double kLaneValueStore = 1.24;
+constexpr double kLaneValueFinish = 5.93;
+constexpr double kLaneSerialShare = 1.1;
+constexpr double kLaneReadFactor = 0.675;
 
 // The small family.
-constexpr double kSmallLaunch = 3970;
-constexpr double kThreadElementLoad = 0.0843;
-constexpr double kThreadScatteredLoad = 0.0283;
-constexpr double kThreadElementStore = 0.0491;
-constexpr double kThreadWideStore = 0.517;
-constexpr double kThreadElementFinish = 0.528;
-constexpr double kThreadStart = 1.04;
-constexpr double kThreadStep = 95.5;
-constexpr double kThreadStepLoad = 135;
-constexpr double kWaveStart = 65.5;
-constexpr double kWaveStep = 1490;
-constexpr double kWaveElementLoad = 0.0994;
-constexpr double kWaveStrayLoad = 0.196;
-constexpr double kWaveStrayLatency = 2.1;
-constexpr double kWaveFma = 0.0222;
-constexpr double kWaveValueStore = 8.72;
-constexpr double kWaveValueFinish = 39.1;
-constexpr double kWaveStoreShare = 0.176;
+constexpr double kSmallLaunch = 4000;
+constexpr double kThreadElementLoad = 0.059;
+constexpr double kThreadScatteredLoad = 0.0509;
+constexpr double kThreadElementStore = 0.0431;
+constexpr double kThreadWideStore = 0.474;
+constexpr double kThreadElementFinish = 0.408;
+constexpr double kThreadStart = 0.725;
+constexpr double kThreadStep = 149;
+constexpr double kThreadStepLoad = 163;
+constexpr double kWaveStart = 72.4;
+constexpr double kWaveStep = 1690;
+constexpr double kWaveElementLoad = 0.0963;
+constexpr double kWaveStrayLoad = 0.122;
+constexpr double kWaveStrayLatency = 1.78;
+constexpr double kWaveFma = 0.0236;
+constexpr double kWaveValueStore = 8.52;
+constexpr double kWaveValueFinish = 56.5;
+constexpr double kWaveStoreShare = 0.111;
 
 // Limits overlap, but not perfectly: two equal ones take a fifth longer than either.
 template <class... Clocks>
@@ -137,9 +157,10 @@ class Model {
   }
 
   double clocks() const {
-    const double multiply = tile_.family == Family::kWgmma   ? wgmma()
-                            : tile_.family == Family::kSmall ? small()
-                                                             : blocks();
+    const double multiply = tile_.family == Family::kWgmma       ? wgmma()
+                            : tile_.family == Family::kSmall     ? small()
+                            : tile_.family == Family::kUnaligned ? unaligned()
+                                                                 : blocks();
     return plan_.slices * (pack() + multiply + reduce());
   }
 
@@ -221,8 +242,10 @@ class Model {
   double partial_sectors(double run_bytes) const {
     if (has_aligned_stores()) return 0;
     const double line_bytes = (s_.d_column_major ? m_ : n_) * result_bytes_;
-    return kPartialSector * 2 * matrices_ * (s_.d_column_major ? n_ : m_) *
-           std::ceil(line_bytes / run_bytes) * s_.outputs;
+    const double bytes = matrices_ * m_ * n_ * result_bytes_ * s_.outputs;
+    const double uncached = std::max(0.0, 1 - 0.5 * device_.l2_bytes / bytes);
+    return (kPartialSector + kUncachedSector * uncached) * 2 * bytes / line_bytes *
+           std::ceil(line_bytes / run_bytes);
   }
 
   // The 128-byte lines of an operand that TMA moves in a step.
@@ -246,20 +269,26 @@ class Model {
             double(feed.planes * outside)};
   }
 
+  double run_bytes() const {
+    const double row_bytes = tile_.block_n * result_bytes_;
+    return row_bytes / std::ceil(row_bytes / tile_.store_run_bytes);
+  }
+
   double wgmma_epilogue(int consumers) const {
+    const double values = tile_.block_m * tile_.block_n / (128.0 * consumers);
     double value = kValueStore + (result_bytes_ == 4) * kValueWide;
     if (has_aligned_stores()) {
       value += s_.d_column_major * kValueTransposed;
+    } else if (s_.d_column_major) {
+      value += kValueUnalignedTransposed * std::min(1.0, n_ / tile_.block_n);
     } else {
-      value += (s_.d_column_major ? kValueUnalignedTransposed : kValueUnaligned) *
-               std::min(1.0, n_ / tile_.block_n);
+      value += kValueUnaligned + kUnalignedRun * 2 * result_bytes_ / run_bytes();
     }
     if (!plan_.reduces) {
       value = value * s_.outputs + (s_.has_bias + s_.has_scales) * kValueBias +
               s_.c_bytes / 2 * kValueOfC * (s_.d_column_major || !s_.d_aligned ? 8 : 1) +
               (s_.activation != Transform::kNone) * kValueActivation;
     }
-    const double values = tile_.block_m * tile_.block_n / (128.0 * consumers);
     const double cluster_sum = kClusterSum + values * (kValueShared * consumers +
                                                        kValueGathered * (choice_.cluster_k - 1));
     return kTileStart +
@@ -311,7 +340,7 @@ class Model {
                           (cluster > 1) * kClusterLaunch * (1 + 2 * filled);
     return launch + epilogue +
            longest((rounds - 1) * pace + loop,
-                   traffic() + partial_sectors(s_.d_column_major ? 32 : 128),
+                   traffic() + partial_sectors(s_.d_column_major ? 32 : run_bytes()),
                    cache_traffic(requested * line_bytes));
   }
 
@@ -359,8 +388,32 @@ class Model {
                         kBlockStart +
                         value * values * (1 + kBlockCrowding * sharing * tile_.threads / 128);
     return kBlockLaunch +
-           longest(rounds * item, traffic() + partial_sectors(64),
+           longest(rounds * item, traffic() + partial_sectors(run_bytes()),
                    cache_traffic((rows + columns) * tile_.block_k * element_bytes(plan_.b)));
+  }
+
+  // Counts are of one thread. A block alone is a chain of latencies, and many are bound by work.
+  double unaligned() const {
+    const double threads = tile_.threads, waves = threads / 32;
+    const double rows = m_ / std::ceil(m_ / tile_.block_m),
+                 columns = n_ / std::ceil(n_ / tile_.block_n);
+    const double elements = (tile_.block_m + tile_.block_n) * tile_.block_k / threads;
+    const double loaded = (rows + columns) * std::min<double>(k_, plan_.split_depth) / threads;
+    const double values = tile_.block_m * tile_.block_n / threads;
+    const bool finishes = s_.d_column_major || has_formula();
+
+    const double prefetched = std::min(steps_, 192.0 / tile_.block_k);
+    const double chain = kLaneStart + steps_ * (kLaneCachedStep + kLaneElementLatency * elements) +
+                         (steps_ - prefetched) * kLaneDistantStep + values * kLaneValueLatency +
+                         finishes * kLaneFinishLatency;
+    const double work =
+        waves * (kLaneWaveStart + loaded * kLaneElementLoad +
+                 steps_ * (elements * kLaneElementIssue + values * tile_.block_k * kLaneMultiply) +
+                 values * (kLaneValueStore + finishes * kLaneValueFinish));
+    const double busiest = std::ceil(clusters_ / device_.multiprocessors) * work;
+    return kLaneLaunch + kLaneSerialShare * busiest +
+           longest(occupancy().rounds * chain, busiest,
+                   kLaneReadFactor * traffic() + partial_sectors(tile_.block_n * result_bytes_));
   }
 
   // Here the block is a thread's or a wave's, and `clusters_` counts those.

@@ -162,7 +162,7 @@ constexpr ItemOrder order_items(const Launch& launch, uint32_t band,
           .band_tiles = band * (tiles / lines)};
 }
 
-enum class Family : uint8_t { kFma, kSmall, kMma, kWgmma, kMfma, kWmma };
+enum class Family : uint8_t { kFma, kSmall, kMma, kUnaligned, kWgmma, kMfma, kWmma };
 
 // How a tile multiplies float32. Every other type is kNative.
 enum class Math : uint8_t { kNative, kTf32, kSplit };
@@ -186,6 +186,7 @@ struct Tile {
   bool k_major_only;
   bool pingpong;
   bool realigns;
+  int store_run_bytes;  // Of a row of an unaligned result, that leave together.
   void (*launch)(const Launch&, const Stream&);
 };
 

@@ -40,8 +40,8 @@ Feed feed_of(const OperandSignature& operand, const Signature& signature, const 
 
   const bool realigns = tile.realigns && operand.contiguous && !signature.grouped() &&
                         choice.cluster_m * choice.cluster_n == 1;
-  const bool loadable =
-      takes_any_strides || ((operand.regular || realigns) && operand.major == major);
+  const bool in_chunks = operand.regular && tile.family != Family::kUnaligned;
+  const bool loadable = takes_any_strides || ((in_chunks || realigns) && operand.major == major);
   const bool direct = loadable && operand.resolved && operand.type == type && !splits;
   return {.packed = !direct && signature.k > 0,
           .strays = direct && realigns && !operand.regular,

@@ -32,6 +32,7 @@ std::optional<std::string> objection(const Signature& s, const Tile& tile) {
   }
   if (tile.math == Math::kSplit && s.tiny_alpha) return "needs an alpha of at least 2^-76 in size";
   if (s.grouped() && (tile.math == Math::kSplit || tile.family == Family::kSmall ||
+                      tile.family == Family::kUnaligned ||
                       (tile.k_major_only && s.group_axis == Groups::Axis::kDepth))) {
     return "can't run these groups";
   }
@@ -40,7 +41,7 @@ std::optional<std::string> objection(const Signature& s, const Tile& tile) {
 
 // Tensor cores before FMA, the newest instructions first, and an operand's own type before a wider.
 int merit(const Signature& s, const Tile& tile) {
-  if (tile.family == Family::kSmall) return 0;
+  if (tile.family == Family::kSmall || tile.family == Family::kUnaligned) return 0;
   if (tile.family == Family::kFma) return 1;
   return 2 + 2 * (tile.family == Family::kWgmma) + (operand_type(s, tile) == s.type);
 }

@@ -23,9 +23,10 @@ OperandSignature operand_signature(const Matrix& matrix, int64_t extent, int64_t
   const bool k_regular = has_regular_lines(matrix, k_stride, k, mn_stride, extent);
   const bool mn_regular = has_regular_lines(matrix, mn_stride, extent, k_stride, k);
   const bool mn_major = !k_regular && (mn_regular || (mn_stride == 1 && k_stride != 1));
+  const bool is_dense = mn_major ? mn_stride == 1 || extent == 1 : k_stride == 1 || k == 1;
   return {.type = matrix.type,
           .major = mn_major ? Major::kMN : Major::kK,
-          .contiguous = mn_major ? mn_stride == 1 || extent == 1 : k_stride == 1 || k == 1,
+          .contiguous = is_dense && (mn_major ? k_stride : mn_stride) <= INT32_MAX,
           .regular = k_regular || mn_regular,
           .resolved = is_resolved(matrix),
           .varies_outer = matrix.outer_stride != 0,

@@ -22,7 +22,7 @@ Problem swapped(Problem);
 struct OperandSignature {
   DType type;
   Major major;
-  bool contiguous;  // Along `major`.
+  bool contiguous;  // Along `major`, in lines whose stride fits 32 bits.
   bool regular;     // A tensor-core kernel can load it where it is, along `major`.
   bool resolved;    // No transform or lazy bit.
   bool varies_outer;

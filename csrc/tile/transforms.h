@@ -53,7 +53,13 @@ TILEGEMM_DEVICE T silu(T x) {
 template <class T>
 TILEGEMM_DEVICE T gelu_tanh(T x) {
   constexpr double kTwiceRootTwoOverPi = 1.5957691216057308;
-  return x * sigmoid(x * (T(kTwiceRootTwoOverPi) + T(kTwiceRootTwoOverPi * 0.044715) * x * x));
+  if constexpr (std::is_same_v<T, float>) {
+    constexpr double kScale = -1.4426950408889634 * kTwiceRootTwoOverPi;  // For powers of 2.
+    const float exponent = x * ::fmaf(x * x, T(kScale * 0.044715), T(kScale));
+    return x * arch::fast_reciprocal(1 + arch::fast_exp2(exponent));
+  } else {
+    return x * sigmoid(x * (kTwiceRootTwoOverPi + kTwiceRootTwoOverPi * 0.044715 * x * x));
+  }
 }
 
 // Half the instructions of erff. The polynomial is a minimax fit to log2 of the normal tail

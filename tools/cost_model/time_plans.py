@@ -98,7 +98,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shapes", nargs="+", help="suites, MxNxK or CSV files, as for `bench`")
     parser.add_argument("--plans", type=int, default=70, help="for each shape (%(default)s)")
-    parser.add_argument("--families", default="wgmma,mma,fma,small", help="(%(default)s)")
+    parser.add_argument("--families", default="wgmma,mma,unaligned,fma,small", help="(%(default)s)")
     parser.add_argument("--output", type=Path, required=True, help="a line of JSON for each shape")
     args = parser.parse_args()
     dense = [shape for shape in shapes.resolve(args.shapes, {}) if not shape.grouped]

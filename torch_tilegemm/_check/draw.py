@@ -119,8 +119,9 @@ def _with_plan(draw: "_Draw", case: Case, tile: Tile, device: torch.device) -> C
         plans.insert(0, f"{plans[0]}/cluster={sides}x{draw.pick([1, splits])}")
     if draw.one_in(4):
         plans = [tile.name]
+    # Not torch.empty: `explain` resolves a negated scale, and initcheck would report that read.
     tensors = {
-        name: view.of(torch.empty(view.offset + view.span, dtype=view.dtype, device=device))
+        name: view.of(torch.zeros(view.offset + view.span, dtype=view.dtype, device=device))
         for name, view in case.views().items()
     }
     refusal = None

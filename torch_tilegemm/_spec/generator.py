@@ -138,6 +138,7 @@ def _table_row(tile: Tile, has_kernel: bool) -> str:
         "k_major_only": str(tile.k_major_only).lower(),
         "pingpong": str(tile.pingpong).lower(),
         "realigns": str(tile.realigns).lower(),
+        "store_run_bytes": tile.store_run_bytes,
         "launch": f"launch_tile_{tile.name}" if has_kernel else "nullptr",
     }
     listed = ",\n       ".join(f".{name} = {value}" for name, value in fields.items())

@@ -75,6 +75,11 @@ class Tile(ABC):
         return False
 
     @property
+    def store_run_bytes(self) -> int:
+        """How much of an unaligned result's row, at most, is stored at one go."""
+        return 64
+
+    @property
     def element_bytes(self) -> int:
         sizes = {ELEMENTS[name].size for name in self.types}
         require(len(sizes) == 1, "its types differ in size; give each size a tile of its own")

@@ -36,4 +36,9 @@ TILEGEMM_DEVICE void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" : : "n"(kPending) : "memory");
 }
 
+// The L2 cache never goes stale, so this is safe while an earlier kernel still writes there.
+TILEGEMM_DEVICE void prefetch_to_l2(const void* global) {
+  asm volatile("prefetch.global.L2 [%0];" : : "l"(global));
+}
+
 }  // namespace tilegemm::arch

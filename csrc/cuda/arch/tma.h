@@ -36,16 +36,22 @@ TILEGEMM_DEVICE void load_box_to_all(uint32_t shared, const void* map, Array<int
       : "memory");
 }
 
-// A whole warp calls this, and one lane stores the box as a group of its own. It is clipped to the
-// tensor, but only in whole 16-byte chunks.
-TILEGEMM_DEVICE void store_box_once(const void* map, Array<int, 5> at, uint32_t shared) {
+// A whole warp calls this, and one lane stores the box as a group of its own, or adds it to what is
+// there. It is clipped to the tensor, but only in whole 16-byte chunks.
+TILEGEMM_DEVICE void store_box_once(const void* map, Array<int, 5> at, uint32_t shared, bool adds) {
   if (!elect_one()) return;
-  asm volatile(
-      "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5, %6}], [%0];\n"
-      "cp.async.bulk.commit_group;"
-      :
-      : "r"(shared), "l"(map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4])
-      : "memory");
+#define TILEGEMM_STORE_BOX(instruction)                                                            \
+  asm volatile(instruction                                                                         \
+               ".bulk_group [%1, {%2, %3, %4, %5, %6}], [%0]; cp.async.bulk.commit_group;"         \
+               :                                                                                   \
+               : "r"(shared), "l"(map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]) \
+               : "memory")
+  if (adds) {
+    TILEGEMM_STORE_BOX("cp.reduce.async.bulk.tensor.5d.global.shared::cta.add");
+  } else {
+    TILEGEMM_STORE_BOX("cp.async.bulk.tensor.5d.global.shared::cta");
+  }
+#undef TILEGEMM_STORE_BOX
 }
 
 // Waits until all but this thread's newest kPending groups have read their shared memory.
@@ -57,10 +63,6 @@ TILEGEMM_DEVICE void wait_for_store_reads() {
 // Goes between a thread's own writes to shared memory and a read of them by TMA or wgmma.
 TILEGEMM_DEVICE void fence_shared_writes() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-}
-
-TILEGEMM_DEVICE void prefetch_to_l2(const void* global) {
-  asm volatile("prefetch.global.L2 [%0];" : : "l"(global));
 }
 
 }  // namespace tilegemm::detail::sm90

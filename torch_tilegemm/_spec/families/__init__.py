@@ -5,7 +5,16 @@ from .amd import MfmaTile, WmmaTile
 from .fma import FmaTile
 from .mma import MmaTile
 from .small import SmallTile
+from .unaligned import UnalignedTile
 from .wgmma import WgmmaTile
 
-_CLASSES: tuple[type[Tile], ...] = (FmaTile, SmallTile, MmaTile, WgmmaTile, MfmaTile, WmmaTile)
+_CLASSES: tuple[type[Tile], ...] = (
+    FmaTile,
+    SmallTile,
+    MmaTile,
+    UnalignedTile,
+    WgmmaTile,
+    MfmaTile,
+    WmmaTile,
+)
 FAMILIES = {tile_class.family: tile_class for tile_class in _CLASSES}

@@ -15,7 +15,8 @@ from ..tile import Tile, constants, read_choice, read_integer
 _WARPGROUP = 128
 _INSTRUCTION_M = 64
 _INSTRUCTION_K_BYTES = 32
-_SLAB_BYTES = 2048
+_SLAB_LINE_BYTES = 128
+_SLAB_BYTES = 16 * _SLAB_LINE_BYTES
 _CONTROL_BYTES = 2816  # Bias, tasks and barriers.
 _RESERVED_BYTES = 1024  # What CUDA keeps of each block's shared memory.
 _PTX_TYPES = {
@@ -101,6 +102,10 @@ class WgmmaTile(Tile):
     @property
     def k_major_only(self) -> bool:
         return self._stored_bytes != 2
+
+    @property
+    def store_run_bytes(self) -> int:
+        return self._slab_buffers * _SLAB_LINE_BYTES
 
     @property
     def consumers(self) -> int:

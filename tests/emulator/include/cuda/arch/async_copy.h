@@ -17,4 +17,6 @@ void wait_for_copies() {
   emulator::land_copies(kPending);
 }
 
+inline void prefetch_to_l2(const void*) {}
+
 }  // namespace tilegemm::arch

@@ -1,0 +1,223 @@
+// The GEMM kernel for small products of 16-bit operands whose rows start anywhere.
+//
+// Such a product is over in a few microseconds, and packing an operand would double that. So lanes
+// move single elements, in and out, and many short-lived waves hide each other's latency.
+#pragma once
+
+#include "kernels/operands.h"
+#include "kernels/runtime.h"
+#include "kernels/staging.h"
+#include "tile/tiling.h"
+
+namespace tilegemm::detail {
+
+struct UnalignedLaunch {
+  Launch launch;
+  bool only_rounds;  // d is the sum and perhaps a bias, and both are contiguous along a row.
+};
+
+template <class Config>
+struct UnalignedKernel {
+  static constexpr bool kOnTarget = Config::kOnTarget;
+  static constexpr bool kAwaitsPriorKernel = true;
+  static constexpr int kThreads = Config::kThreads;
+  static constexpr int kMinBlocks = Config::kBlocksPerSm;
+  static constexpr int kSharedBytes = Config::kSharedBytes;
+  static constexpr int kBlockM = Config::kBlockM;
+  static constexpr int kBlockN = Config::kBlockN;
+  static constexpr int kBlockK = Config::kBlockK;
+  static constexpr int kPadding = 8;  // Elements after a line, to put the next in other banks.
+
+  template <class T>
+  using TilingOf = Tiling<Mma16x8x16<T>, kBlockM, kBlockN, Config::kWavesM, Config::kWavesN>;
+  using Sums = typename TilingOf<Half>::C;
+
+  // A wave's lanes lie side by side in a line. A thread then needs one address for each line.
+  template <int kLines, int kLength, int kAcross = smaller(kLength, int{arch::kWaveSize}),
+            int kDown = kThreads / kAcross>
+  using ByElements =
+      Distribution<Axis<Register<kLines / kDown, kLength / kAcross>, Thread<kDown, kAcross>>,
+                   Axis<Register<kLength / kAcross>, Thread<kAcross>>>;
+
+  // A tile of an operand on its way to shared memory, where it keeps its own order.
+  template <class T, int kExtent, Major kMajor>
+  class Operand {
+    static constexpr bool kAlongK = kMajor == Major::kK;
+    static constexpr int kLines = kAlongK ? kExtent : kBlockK;
+    static constexpr int kLength = kAlongK ? kBlockK : kExtent;
+    using Copy = ByElements<kLines, kLength>;
+
+   public:
+    using Tile = SharedTile<T, StoredLayout<kMajor, kExtent, kBlockK, kPadding>>;
+
+    TILEGEMM_DEVICE explicit Operand(const Panel& panel)
+        : next_(static_cast<const uint16_t*>(panel.data) + panel.offset),
+          line_stride_(kAlongK ? panel.line_stride : panel.depth_stride),
+          lines_(kAlongK ? panel.lines : panel.depth),
+          length_(kAlongK ? panel.depth : panel.lines) {
+      prefetch();
+      const Coordinate origin = Copy::origin(this_thread());
+      next_ += int64_t{origin.row} * line_stride_ + origin.column;
+      lines_ -= origin.row, length_ -= origin.column;
+    }
+
+    // What lies outside the panel becomes zero.
+    TILEGEMM_DEVICE void load_next() {
+      TILEGEMM_UNROLL
+      for (int i = 0; i < Copy::kRegisters; ++i) {
+        const auto [line, along] = Copy::step(i);
+        const bool is_inside = line < (along < length_ ? lines_ : 0);
+        elements_[i] = is_inside ? next_[int64_t{line} * line_stride_ + along] : 0;
+      }
+      next_ += int64_t{kBlockK} * (kAlongK ? 1 : line_stride_);
+      (kAlongK ? length_ : lines_) -= kBlockK;
+    }
+
+    TILEGEMM_DEVICE void put(Tile& tile) const {
+      const auto mine = partition<Oriented<kMajor, Copy>>(tile.view(), this_thread());
+      TILEGEMM_UNROLL
+      for (int i = 0; i < Copy::kRegisters; ++i) mine(i) = bit_cast<T>(uint16_t(elements_[i]));
+    }
+
+   private:
+    // The first few tiles, a cache line for each thread.
+    TILEGEMM_DEVICE void prefetch() const {
+      constexpr int kPiece = 128 / sizeof(T);
+      constexpr unsigned kPieces =
+          kAlongK ? ceil_div(kThreads, kLines) : ceil_div(kLength, kPiece) + 1;
+      const int line = arch::thread_index() / kPieces;
+      const int along = arch::thread_index() % kPieces * kPiece;
+      if (line < lines_ && length_ > 0 && along < length_ + kPiece - 1) {
+        arch::prefetch_to_l2(next_ + int64_t{line} * line_stride_ + smaller(along, length_ - 1));
+      }
+    }
+
+    const uint16_t* next_;
+    int line_stride_;
+    int lines_, length_;  // From the thread's first element of the next tile, to the panel's edges.
+    uint32_t elements_[Copy::kRegisters];  // Narrower ones would be packed, which waits for them.
+  };
+
+  template <class T, Major kAMajor, Major kBMajor>
+  static TILEGEMM_DEVICE void main_loop(const Launch& launch, const WorkItem& item, Sums& sums) {
+    using Tiling = TilingOf<T>;
+    constexpr int kStepK = Tiling::Atom::kK;
+    Operand<T, kBlockM, kAMajor> a(panel_of_a(launch, item));
+    Operand<T, kBlockN, kBMajor> b(panel_of_b(launch, item));
+    struct Stage {
+      typename decltype(a)::Tile a;
+      typename decltype(b)::Tile b;
+    };
+    static_assert(sizeof(Stage) <= kSharedBytes);
+    Stage& stage = *reinterpret_cast<Stage*>(arch::shared_memory());
+
+    arch::wait_for_prior_kernel();
+    arch::allow_next_kernel();
+    a.load_next(), b.load_next();
+    TILEGEMM_NO_UNROLL
+    for (int left = item.k_end - item.k_begin; left > 0; left -= kBlockK) {
+      a.put(stage.a), b.put(stage.b);
+      if (left > kBlockK) a.load_next(), b.load_next();
+      arch::sync_block();
+      TILEGEMM_UNROLL
+      for (int step = 0; step < kBlockK / kStepK; ++step) {
+        typename Tiling::A a_fragment;
+        typename Tiling::B b_fragment;
+        load_operand(a_fragment, tile<kBlockM, kStepK>(stage.a.view(), 0, step));
+        load_operand(b_fragment, tile<kBlockN, kStepK>(stage.b.view(), 0, step));
+        Tiling::multiply_add(sums, a_fragment, b_fragment);
+      }
+      arch::sync_block();
+    }
+  }
+
+  using Results = RegisterTile<float, ByElements<kBlockM, kBlockN>>;
+
+  // The short way out, for a result whose rows are contiguous.
+  static TILEGEMM_DEVICE void round_and_store(const Launch& launch, const WorkItem& item,
+                                              const Sums& sums) {
+    using Staged = SharedTile<float, RowMajor<kBlockM, kBlockN, kBlockN + kPadding>>;
+    static_assert(sizeof(Staged) <= kSharedBytes);
+    const auto staged = reinterpret_cast<Staged*>(arch::shared_memory())->view();
+    store(sums, staged);
+    arch::sync_block();
+    Results results;
+    load(results, staged);
+
+    const Matrix &bias = launch.epilogue.bias, &d = launch.epilogue.d;
+    if (bias.data) {
+      with_type<float, Types::kUsual>(bias.type, [&](auto stored) TILEGEMM_INLINE_LAMBDA {
+        add_bias(origin<const decltype(stored)>(bias, item) + item.column, item.columns, results);
+      });
+    }
+    with_type<float, Types::kUsual>(d.type, [&](auto stored) TILEGEMM_INLINE_LAMBDA {
+      store_rows(origin<decltype(stored)>(d, item) + item.split * launch.split_stride +
+                     item.row * d.row_stride + item.column,
+                 d.row_stride, item, results);
+    });
+  }
+
+  template <class T>
+  static TILEGEMM_DEVICE void add_bias(const T* bias, int columns, Results& results) {
+    using Copy = typename Results::Distribution;
+    const int first = Copy::origin(this_thread()).column;
+    TILEGEMM_UNROLL
+    for (int i = 0; i < Copy::kRegisters; ++i) {
+      results[i] += convert<float>(bias[smaller(first + Copy::step(i).column, columns - 1)]);
+    }
+  }
+
+  template <class T>
+  static TILEGEMM_DEVICE void store_rows(T* corner, int64_t row_stride, const WorkItem& item,
+                                         const Results& results) {
+    using Copy = typename Results::Distribution;
+    const Coordinate start = Copy::origin(this_thread());
+    T* row = corner + start.row * row_stride + start.column;
+    TILEGEMM_UNROLL
+    for (int i = 0; i < Copy::kRegisters; ++i) {
+      const Coordinate step = Copy::step(i);
+      if (i > 0 && step.column == 0) row += (step.row - Copy::step(i - 1).row) * row_stride;
+      const int rows = step.column < item.columns - start.column ? item.rows - start.row : 0;
+      if (step.row < rows) row[step.column] = convert<T>(results[i]);
+    }
+  }
+
+  static TILEGEMM_DEVICE void run(const UnalignedLaunch& params) {
+    const Launch& launch = params.launch;
+    WorkItem item;
+    WorkQueue(launch, kBlockM, kBlockN, arch::block_index(), 0).next_dense(item);
+
+    if (const Matrix& bias = launch.epilogue.bias;
+        params.only_rounds && bias.data && arch::thread_index() < item.columns) {
+      arch::prefetch_to_l2(static_cast<const char*>(bias.data) +
+                           (item.column + arch::thread_index()) * size_of(bias.type));
+    }
+
+    Sums sums = {};
+    with_listed_type<Config::kTypes>(launch.a.type, [&](auto tag) TILEGEMM_INLINE_LAMBDA {
+      using T = typename decltype(tag)::Type;
+      using enum Major;
+      if (launch.a_major == kK) {
+        launch.b_major == kK ? main_loop<T, kK, kK>(launch, item, sums)
+                             : main_loop<T, kK, kMN>(launch, item, sums);
+      } else {
+        launch.b_major == kK ? main_loop<T, kMN, kK>(launch, item, sums)
+                             : main_loop<T, kMN, kMN>(launch, item, sums);
+      }
+    });
+    params.only_rounds ? round_and_store(launch, item, sums)
+                       : finish_tile<kThreads, kSharedBytes>(launch, item, sums);
+  }
+};
+
+template <class Config>
+void launch_unaligned(const Launch& launch, const Stream& stream) {
+  Epilogue epilogue = launch.epilogue;
+  if (epilogue.bias.column_stride == 1 && epilogue.bias.row_stride == 0) epilogue.bias = {};
+  const bool only_rounds =
+      is_plain(epilogue) && is_one(epilogue.alpha) && epilogue.d.column_stride == 1;
+  launch_kernel<UnalignedKernel<Config>>(launch.blocks, stream,
+                                         UnalignedLaunch{launch, only_rounds});
+}
+
+}  // namespace tilegemm::detail
