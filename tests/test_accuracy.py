@@ -113,6 +113,23 @@ def test_only_a_result_near_the_largest_value_may_overflow():
 
 
 @pytest.mark.gpu
+def test_adding_in_place_gives_the_same_bits_at_the_ends_of_the_range():
+    """On Hopper it is the L2 cache that adds into a float32 result."""
+    a, b = torch.randn(2, 264, 64, device="cuda").bfloat16()
+    a[::2] *= 2.0**-70
+    b[::2] *= 2.0**-70
+    c = every_exponent(264, 264, "cuda")
+    c[::4] = torch.randn_like(c[::4]) * 2.0**-135
+    c[1, :3] = torch.tensor([torch.inf, -torch.inf, torch.nan])
+    for tile in torch_tilegemm.tiles():
+        if torch.bfloat16 in tile.dtypes:
+            plan = f"{tile.name}/split=1"
+            expected = gemm(a, b.T, out_dtype=torch.float32, tile=plan) + c
+            torch_tilegemm.gemm_(result := c.clone(), a, b.T, tile=plan)
+            torch.testing.assert_close(result, expected, rtol=0, atol=0, equal_nan=True, msg=plan)
+
+
+@pytest.mark.gpu
 def test_the_default_precision_follows_pytorchs_setting_on_every_call():
     if not any("tf32" in tile.name for tile in torch_tilegemm.tiles()):
         pytest.skip("this GPU has no tf32 tile")

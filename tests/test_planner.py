@@ -61,6 +61,19 @@ def test_large_unaligned_operands_are_packed_for_tensor_cores():
     assert plan.tile.startswith("wgmma") and plan.copies_a and plan.copies_b
 
 
+def test_small_unaligned_products_are_read_where_they_lie():
+    plan = explain(*operands(333, 777, 21))
+    assert plan.tile.startswith("unaligned") and plan.scratch_bytes == 0
+
+
+def test_only_one_wave_of_blocks_is_placed():
+    def any_placed(*sizes):
+        plans = candidates(*operands(*sizes), tile="wgmma_128x64")
+        return any(plan.plan.endswith("/placed") for plan in plans)
+
+    assert any_placed(1024, 1024, 8192) and not any_placed(4096, 4096, 8192)
+
+
 def test_tiny_matrices_in_bulk_take_the_small_family():
     a = torch.empty(1_000_000, 3, 3)
     assert explain(a, a).tile.startswith("small")
@@ -90,6 +103,8 @@ def test_batch_invariant_splits_depend_on_k_alone(k):
         ("wgmma_128x256/split=1/cluster=3x1x1", "1, 2 or 4 blocks"),
         ("wgmma_128x256/split=4/cluster=1x1x2", "only of all its splits"),
         ("mma_64x64/split=1/cluster=2x1x1", "only wgmma tiles"),
+        ("wgmma_128x64/split=1/cluster=2x1x1/placed", "placed only with no cluster"),
+        ("mma_64x64/split=1/placed", "placed only with no cluster"),
         ("wgmma_1x1", "is not built for sm_90"),
     ],
 )

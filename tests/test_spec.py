@@ -162,6 +162,21 @@ def test_refusal_names_file_line_and_cause(write, old, new, line, cause):
     assert cause in message
 
 
+@pytest.mark.parametrize(
+    ("shapes", "cause"),
+    [
+        ("block: [48, 32, 32], wave: [16, 16]", "a power of two from 16 to 256"),
+        ("block: [32, 32, 32], wave: [8, 16]", "no multiple"),
+        ("block: [64, 16, 16], wave: [16, 8], blocks_per_sm: 17", "from 1 to 16"),
+        ("block: [128, 16, 16], wave: [16, 8]", "nothing to copy"),
+        ("block: [128, 128, 32], wave: [64, 128]", "registers"),
+    ],
+)
+def test_impossible_unaligned_tile(write, shapes, cause):
+    tile = f"{{name: blue, family: unaligned, architectures: [sm_86], types: [float16], {shapes}}}"
+    assert cause in refusal(write(f"{TEXT}  - {tile}\n"))
+
+
 def alias_bomb(use):
     levels = (f"l{i + 1}: &l{i + 1} {use.format(', '.join([f'*l{i}'] * 9))}" for i in range(30))
     return "\n".join(["l0: &l0 {a: b}", *levels])

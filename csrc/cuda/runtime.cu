@@ -93,7 +93,7 @@ void launch_entry(const void* entry, PreparedDevices& prepared, const LaunchShap
 
   cudaLaunchAttribute attributes[2] = {};
   unsigned count = 0;
-  if (attribute(cudaDevAttrComputeCapabilityMajor, stream.device) >= 9) {
+  if (!shape.placed && attribute(cudaDevAttrComputeCapabilityMajor, stream.device) >= 9) {
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
   }

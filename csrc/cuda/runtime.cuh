@@ -19,13 +19,14 @@ struct LaunchShape {
   int threads;
   int shared_bytes;
   int cluster = 1;
+  bool placed = false;
 };
 
 // A bit for each device on which a kernel's shared-memory limit has been raised.
 using PreparedDevices = std::atomic<uint64_t>;
 
-// From sm_90 on, the kernel may start while the stream's previous one still runs, so it must call
-// arch::wait_for_prior_kernel() before it touches global memory.
+// From sm_90 on, a kernel that is not placed may start while the stream's previous one still runs,
+// so it must call arch::wait_for_prior_kernel() before it touches global memory.
 void launch_entry(const void* entry, PreparedDevices& prepared, const LaunchShape& shape,
                   const Stream& stream, const void* params);
 

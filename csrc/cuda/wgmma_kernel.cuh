@@ -213,7 +213,7 @@ void launch_wgmma(const Launch& launch, const Stream& stream) {
       stream.device);
   launch_entry(reinterpret_cast<const void*>(&tilegemm_wgmma<Config>), prepared,
                {launch.blocks, Config::kThreads, Config::kSharedBytes,
-                launch.cluster_m * launch.cluster_n * launch.cluster_k},
+                launch.cluster_m * launch.cluster_n * launch.cluster_k, launch.placed},
                stream, &params);
 }
 

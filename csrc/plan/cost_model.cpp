@@ -20,8 +20,7 @@ constexpr double kWriteShare = 0.841;
 constexpr double kPartialsShare = 0.741;
 constexpr double kSlowPackFactor = 3.48;   // For a transposition, a conversion or a transform.
 constexpr double kPartialSector = 0.0146;  // A store to part of a 32-byte sector, on the whole GPU.
-constexpr double kUncachedSector =
-    0.0427;  // The same, where the result is too large for the L2 cache.
+constexpr double kUncachedSector = 0.0427;    // The same, to a result too large for the L2 cache.
 constexpr double kCacheBytesPerClock = 41.3;  // For each multiprocessor, when all are loading.
 constexpr double kReduceLaunch = 4670;
 constexpr double kPartialLatency = 19.7;
@@ -33,6 +32,9 @@ constexpr double kExposedStart = 499;  // If the last kernel leaves no room to s
 constexpr double kCrowdedStart = 44.9;
 constexpr double kStackingRisk = 0.588;  // That two of a kernel's blocks share, while others idle.
 constexpr double kClusterLaunch = 37.9;
+constexpr double kPlacedLaunch = 1400;
+constexpr double kPlacedSharing = 0.5;  // Of the loads that a patch has in common.
+constexpr double kConsumerStart = 150;
 constexpr double kMathFactor = 1.26;  // Busy tensor cores run below the peak clock.
 constexpr double kOperandReadFactor = 0.104;
 constexpr double kPromotionFactor = 1.25;
@@ -44,6 +46,7 @@ constexpr double kLineRequest = 0.99;
 constexpr double kLineArrival = 0.365;
 constexpr double kLineOutside = 1.79;
 constexpr double kStraddleFactor = 1.7;
+constexpr double kCacheStoreFactor = 0.5;  // What a stored byte costs the L2 cache, in loaded ones.
 constexpr double kStrayStep = 380;
 constexpr double kStrayLine = 12.4;
 constexpr double kStrayLaunch = 491;
@@ -53,6 +56,7 @@ constexpr double kTileStart = 1020;
 constexpr double kFormulaStart = 963;
 constexpr double kValueStore = 7.33;  // These are for each value that a thread holds.
 constexpr double kValueWide = 16.2;
+constexpr double kValueNarrow = 2;  // If a row of the tile is not a whole number of 128-byte lines.
 constexpr double kValueTransposed = 1.08;
 constexpr double kValueUnaligned = 17.9;
 constexpr double kUnalignedRun = 102;
@@ -64,6 +68,7 @@ constexpr double kEpilogueCrowding = 0.57;
 constexpr double kPairCrowding = 0.441;
 constexpr double kPingpongCrowding = 0.357;  // What an epilogue takes from the other's main loop.
 constexpr double kClusterSum = 1270;
+constexpr double kClusterRank = 80;
 constexpr double kValueShared = 7.14;
 constexpr double kValueGathered = 13.3;
 
@@ -269,6 +274,15 @@ class Model {
             double(feed.planes * outside)};
   }
 
+  double placed_requests(const Lines& a, const Lines& b) const {
+    const auto shared = [](const Lines& lines, double neighbours, bool is_larger) {
+      const double sharers = std::min<double>(neighbours, is_larger ? kPatchWidth : kPatchLength);
+      return lines.requested / (1 + kPlacedSharing * (sharers - 1));
+    };
+    return shared(a, std::ceil(n_ / tile_.block_n), tile_.block_m > tile_.block_n) +
+           shared(b, std::ceil(m_ / tile_.block_m), tile_.block_m <= tile_.block_n);
+  }
+
   double run_bytes() const {
     const double row_bytes = tile_.block_n * result_bytes_;
     return row_bytes / std::ceil(row_bytes / tile_.store_run_bytes);
@@ -278,7 +292,7 @@ class Model {
     const double values = tile_.block_m * tile_.block_n / (128.0 * consumers);
     double value = kValueStore + (result_bytes_ == 4) * kValueWide;
     if (has_aligned_stores()) {
-      value += s_.d_column_major * kValueTransposed;
+      value += s_.d_column_major ? kValueTransposed : (tile_.block_n % 64 != 0) * kValueNarrow;
     } else if (s_.d_column_major) {
       value += kValueUnalignedTransposed * std::min(1.0, n_ / tile_.block_n);
     } else {
@@ -289,8 +303,9 @@ class Model {
               s_.c_bytes / 2 * kValueOfC * (s_.d_column_major || !s_.d_aligned ? 8 : 1) +
               (s_.activation != Transform::kNone) * kValueActivation;
     }
-    const double cluster_sum = kClusterSum + values * (kValueShared * consumers +
-                                                       kValueGathered * (choice_.cluster_k - 1));
+    const double cluster_sum =
+        kClusterSum + kClusterRank * choice_.cluster_k +
+        values * (kValueShared * consumers + kValueGathered * (choice_.cluster_k - 1));
     return kTileStart +
            (has_formula() || result_bytes_ == 4 || !has_aligned_stores()) * kFormulaStart +
            values * value * (1 + kEpilogueCrowding * (consumers - 1)) +
@@ -318,7 +333,8 @@ class Model {
 
     const Lines a = lines(plan_.a, m_, tile_.block_m, choice_.cluster_n);
     const Lines b = lines(plan_.b, n_, tile_.block_n, choice_.cluster_m);
-    const double requested = a.requested + b.requested, arriving = a.arriving + b.arriving;
+    const double requested = choice_.placed ? placed_requests(a, b) : a.requested + b.requested;
+    const double arriving = a.arriving + b.arriving;
     const double loads = kLineRequest * requested + kLineArrival * arriving +
                          kLineOutside * (a.outside + b.outside) / rounds;
     const double strays = plan_.a.strays * a.arriving + plan_.b.strays * b.arriving;
@@ -336,12 +352,15 @@ class Model {
                         : sharing >= 2 ? longest(loop, loop / 2 + epilogue)
                                        : loop + epilogue;
     const double launch = kHopperLaunch + (filled > 0.5) * kExposedStart + filled * kCrowdedStart +
-                          (strays > 0) * kStrayLaunch +
+                          (strays > 0) * kStrayLaunch + choice_.placed * kPlacedLaunch +
+                          (consumers - 1) * kConsumerStart +
                           (cluster > 1) * kClusterLaunch * (1 + 2 * filled);
+    const double stored =
+        kCacheStoreFactor * tile_.block_m * tile_.block_n * result_bytes_ / choice_.cluster_k;
     return launch + epilogue +
            longest((rounds - 1) * pace + loop,
                    traffic() + partial_sectors(s_.d_column_major ? 32 : run_bytes()),
-                   cache_traffic(requested * line_bytes));
+                   cache_traffic(requested * line_bytes + stored / std::max(1.0, steps_)));
   }
 
   double multiply_adds_per_clock() const {

@@ -94,6 +94,7 @@ class Execution {
         .cluster_m = plan_.choice.cluster_m,
         .cluster_n = plan_.choice.cluster_n,
         .cluster_k = plan_.choice.cluster_k,
+        .placed = plan_.choice.placed,
     };
     launch.splits = std::max<int64_t>(1, ceil_div(launch.k, launch.split_depth));
     if (launch.groups.axis == Groups::Axis::kRows) launch.groups.first_row = at.m;

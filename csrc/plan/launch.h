@@ -145,6 +145,10 @@ struct Launch {
   int cluster_m = 1;
   int cluster_n = 1;
   int cluster_k = 1;  // If not 1, it equals `splits`, and a cluster adds up its own partial sums.
+
+  // Start only once the GPU is empty. Hopper then puts every eight blocks in one group of
+  // multiprocessors, where loads of the same line from the L2 cache are served as one.
+  bool placed = false;
 };
 
 // For a launch whose tiles are counted.

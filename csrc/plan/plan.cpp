@@ -249,7 +249,8 @@ void arrange_tiles(Launch& launch, const Tile& tile, const Device& device) {
   const double side = std::sqrt(aspect * device.multiprocessors / cluster);
   const uint32_t lines = by_columns ? launch.tiles_n : launch.tiles_m;
   const int64_t bands = std::max<int64_t>(1, std::llround(lines / side));
-  launch.order = order_items(launch, ceil_div(lines, bands), by_columns);
+  const uint32_t band = launch.placed ? kPatchWidth : ceil_div(lines, bands);
+  launch.order = order_items(launch, std::min(band, lines), by_columns);
 }
 
 }  // namespace tilegemm::detail

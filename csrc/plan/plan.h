@@ -23,7 +23,8 @@ struct Choice {
   int64_t splits = 1;
   int cluster_m = 1;
   int cluster_n = 1;
-  int cluster_k = 1;  // If not 1, the splits of a tile share a cluster, and need no scratch.
+  int cluster_k = 1;    // If not 1, the splits of a tile share a cluster, and need no scratch.
+  bool placed = false;  // See Launch.
 
   int cluster_size() const { return cluster_m * cluster_n * cluster_k; }
 };
@@ -79,6 +80,9 @@ std::optional<Plan> make_plan(const Signature&, const Choice&, const Device&);
 
 // How many clusters of a tile's blocks run at once.
 int64_t resident_clusters(const Tile&, int cluster_size, const Device&);
+
+// The blocks of a placed launch that share loads form a patch of tiles, this wide and this long.
+inline constexpr int kPatchWidth = 4, kPatchLength = 2;
 
 // The grid and the order of tiles, for a launch whose sizes, splits and cluster are set.
 void arrange_tiles(Launch&, const Tile&, const Device&);

@@ -89,6 +89,11 @@ bool can_split(const Signature& s, const Tile& tile) {
   return !s.grouped() && !s.batch_invariant && tile.family != Family::kSmall;
 }
 
+bool can_place(const Choice& choice, const Signature& s) {
+  return choice.tile->family == Family::kWgmma && choice.tile->blocks_per_sm == 1 &&
+         choice.cluster_size() == 1 && !s.grouped();
+}
+
 // Why the tile's blocks can't form this cluster, or null if they can.
 const char* cluster_objection(const Choice& choice, const Signature& s, const Device& device) {
   const Tile& tile = *choice.tile;
@@ -180,11 +185,16 @@ class Search {
   }
 
   // False if the tile can't form the cluster.
-  bool add(const Choice& choice) {
+  bool add(Choice choice) {
     if (cluster_objection(choice, s_, device_)) return false;
     const auto plan = make_plan(s_, choice, device_);
     // Rounding can turn a choice into another one.
     if (plan && plan->choice.cluster_k == choice.cluster_k) plans.push_back(*plan);
+    // Over several waves the blocks drift apart, and no longer load the same lines at once.
+    if (!choice.placed && can_place(choice, s_) && fills(choice) >= choice.splits) {
+      choice.placed = true;
+      add(choice);
+    }
     return true;
   }
 
@@ -247,8 +257,9 @@ Choice parse_choice(std::string_view forced, const Signature& s, const Tile& til
     if (!take_count("x", choice.cluster_n, kLargestCluster)) valid = false;
     take_count("x", choice.cluster_k, kLargestCluster);
   }
+  choice.placed = take("/placed");
   if (!valid || !rest.empty()) {
-    refuse(forced, "is not a plan; one reads TILE[/swap][/split=COUNT][/cluster=MxNxK]");
+    refuse(forced, "is not a plan; one reads TILE[/swap][/split=COUNT][/cluster=MxNxK][/placed]");
   }
   if (choice.swap && !can_swap(s, tile)) refuse(forced, "can't swap the operands of this call");
   // With batch_invariant the splits are fixed, and the count is only a report of them.
@@ -256,6 +267,11 @@ Choice parse_choice(std::string_view forced, const Signature& s, const Tile& til
     refuse(forced, "can't split K in this call");
   }
   if (const char* reason = cluster_objection(choice, s, device)) refuse(forced, reason);
+  if (choice.placed && !can_place(choice, s)) {
+    refuse(forced,
+           "can be placed only with no cluster or groups, on a wgmma tile that has a "
+           "multiprocessor to itself");
+  }
   return choice;
 }
 
@@ -296,6 +312,7 @@ std::string to_string(const Choice& choice) {
     text += "/cluster=" + std::to_string(choice.cluster_m) + "x" +
             std::to_string(choice.cluster_n) + "x" + std::to_string(choice.cluster_k);
   }
+  if (choice.placed) text += "/placed";
   return text;
 }
 

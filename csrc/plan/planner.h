@@ -13,7 +13,7 @@ namespace tilegemm::detail {
 // what to_string gave. Throws std::invalid_argument where that leaves none.
 std::vector<Plan> rank_plans(const Signature&, std::string_view forced, const Target&);
 
-// "wgmma_128x256/swap/split=2/cluster=2x1". Always has a slash, unlike a tile's name.
+// "wgmma_128x256/swap/split=2/cluster=2x1x1". Always has a slash, unlike a tile's name.
 std::string to_string(const Choice&);
 
 }  // namespace tilegemm::detail

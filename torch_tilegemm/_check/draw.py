@@ -117,6 +117,8 @@ def _with_plan(draw: "_Draw", case: Case, tile: Tile, device: torch.device) -> C
     if tile.family == "wgmma":
         sides = draw.pick(["1x1"] * 4 + ["2x1", "1x2"] * 2 + ["2x2", "4x1", "1x4", "2x4", "4x2"])
         plans.insert(0, f"{plans[0]}/cluster={sides}x{draw.pick([1, splits])}")
+        if draw.one_in(8):
+            plans[0] = f"{plan}/split={splits}/placed"
     if draw.one_in(4):
         plans = [tile.name]
     # Not torch.empty: `explain` resolves a negated scale, and initcheck would report that read.

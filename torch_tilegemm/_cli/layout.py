@@ -86,9 +86,7 @@ def _tile_views(spec: Spec, name: str, args: argparse.Namespace) -> list[View]:
         raise ValueError(f"{name} is for {', '.join(tile.architectures)}, not {architecture.name}")
     views = views_of(tile, architecture)
     if not views:
-        raise ValueError(
-            f"{name} has no fixed layout to show: {tile.family} tiles choose theirs for each call"
-        )
+        raise ValueError(f"{name} can't be shown: `layout` does not cover {tile.family} tiles")
     chosen = [view for view in views if view.name.startswith(args.operand or "")]
     if not chosen:
         raise ValueError(unknown(f"operand of {name}:", args.operand, [v.name for v in views]))
