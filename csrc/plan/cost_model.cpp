@@ -12,121 +12,126 @@ namespace tilegemm::detail {
 namespace {
 
 // Any pass. Times are in clocks.
-constexpr double kPassLaunch = 5130;
-constexpr double kSplitLaunches = 9990;  // Its flags are cleared first, and looked at afterwards.
-constexpr double kPackShare = 1.16;      // These four are of memory's peak. The L2 cache helps.
-constexpr double kReadShare = 0.879;
-constexpr double kWriteShare = 0.841;
-constexpr double kPartialsShare = 0.741;
-constexpr double kSlowPackFactor = 3.48;   // For a transposition, a conversion or a transform.
-constexpr double kPartialSector = 0.0146;  // A store to part of a 32-byte sector, on the whole GPU.
-constexpr double kUncachedSector = 0.0427;    // The same, to a result too large for the L2 cache.
-constexpr double kCacheBytesPerClock = 41.3;  // For each multiprocessor, when all are loading.
-constexpr double kReduceLaunch = 4670;
-constexpr double kPartialLatency = 19.7;
-constexpr double kIdleGain = 0.256;  // Multiprocessors that idle leave their power to the others.
+constexpr double kPassLaunch = 5180;
+constexpr double kSplitLaunches = 10300;  // Its flags are cleared first, and looked at afterwards.
+constexpr double kPackShare = 1.19;       // These four are of memory's peak. The L2 cache helps.
+constexpr double kReadShare = 0.865;
+constexpr double kWriteShare = 0.879;
+constexpr double kPartialsShare = 0.844;
+constexpr double kSlowPackFactor = 3.43;   // For a transposition, a conversion or a transform.
+constexpr double kPartialSector = 0.0158;  // A store to part of a 32-byte sector, on the whole GPU.
+constexpr double kUncachedSector = 0.0404;    // The same, to a result too large for the L2 cache.
+constexpr double kCacheBytesPerClock = 38.6;  // For each multiprocessor, when all are loading.
+constexpr double kReduceLaunch = 4620;
+constexpr double kPartialLatency = 19.3;
+constexpr double kIdleGain = 0.22;  // Multiprocessors that idle leave their power to the others.
 
 // The wgmma kernel.
-constexpr double kHopperLaunch = 2390;
-constexpr double kExposedStart = 499;  // If the last kernel leaves no room to set up beside it.
-constexpr double kCrowdedStart = 44.9;
-constexpr double kStackingRisk = 0.588;  // That two of a kernel's blocks share, while others idle.
-constexpr double kClusterLaunch = 37.9;
-constexpr double kPlacedLaunch = 1400;
-constexpr double kPlacedSharing = 0.5;  // Of the loads that a patch has in common.
-constexpr double kConsumerStart = 150;
-constexpr double kMathFactor = 1.26;  // Busy tensor cores run below the peak clock.
-constexpr double kOperandReadFactor = 0.104;
-constexpr double kPromotionFactor = 1.25;
-constexpr double kPingpongFactor = 0.948;
-constexpr double kStep = 167;
-constexpr double kClusterStep = 21.9;
-constexpr double kInstruction = 2.59;
-constexpr double kLineRequest = 0.99;
-constexpr double kLineArrival = 0.365;
-constexpr double kLineOutside = 1.79;
-constexpr double kStraddleFactor = 1.7;
-constexpr double kCacheStoreFactor = 0.5;  // What a stored byte costs the L2 cache, in loaded ones.
-constexpr double kStrayStep = 380;
-constexpr double kStrayLine = 12.4;
-constexpr double kStrayLaunch = 491;
-constexpr double kLoadLatency = 1610;
-constexpr double kClusterLatency = 544;
-constexpr double kTileStart = 1020;
-constexpr double kFormulaStart = 963;
-constexpr double kValueStore = 7.33;  // These are for each value that a thread holds.
-constexpr double kValueWide = 16.2;
-constexpr double kValueNarrow = 2;  // If a row of the tile is not a whole number of 128-byte lines.
-constexpr double kValueTransposed = 1.08;
-constexpr double kValueUnaligned = 17.9;
-constexpr double kUnalignedRun = 102;
-constexpr double kValueUnalignedTransposed = 27.5;
-constexpr double kValueOfC = 5.47;
-constexpr double kValueActivation = 32.6;
-constexpr double kValueBias = 0.641;
-constexpr double kEpilogueCrowding = 0.57;
-constexpr double kPairCrowding = 0.441;
-constexpr double kPingpongCrowding = 0.357;  // What an epilogue takes from the other's main loop.
-constexpr double kClusterSum = 1270;
-constexpr double kClusterRank = 80;
-constexpr double kValueShared = 7.14;
-constexpr double kValueGathered = 13.3;
+constexpr double kHopperLaunch = 2360;
+constexpr double kExposedStart = 417;  // If the last kernel leaves no room to set up beside it.
+constexpr double kCrowdedStart = 21.2;
+constexpr double kStackingRisk = 0.627;  // That two of a kernel's blocks share, while others idle.
+constexpr double kClusterLaunch = 17.1;
+constexpr double kPlacedLaunch = 1550;
+constexpr double kPlacedMerging = 0.274;  // How far neighbours' loads of a line are served as one.
+constexpr double kNeighbourMerging = 0.441;
+constexpr double kClusterMerging = 0.0962;
+constexpr double kCrossingFactor = 0.422;
+constexpr double kConsumerStart = 72.8;
+constexpr double kMathFactor = 1.3;  // Busy tensor cores run below the peak clock.
+constexpr double kOperandReadFactor = 0.031;
+constexpr double kPromotionFactor = 1.24;
+constexpr double kPingpongFactor = 0.957;
+constexpr double kStep = 162;
+constexpr double kClusterStep = 25.1;
+constexpr double kInstruction = 2.42;
+constexpr double kLineRequest = 0.765;
+constexpr double kLineArrival = 0.513;
+constexpr double kLineOutside = 1.76;
+constexpr double kStraddleFactor = 1.73;
+constexpr double kCacheStoreFactor =
+    0.751;  // What a stored byte costs the L2 cache, in loaded ones.
+constexpr double kStrayStep = 356;
+constexpr double kStrayLine = 13;
+constexpr double kStrayLaunch = 542;
+constexpr double kLoadLatency = 1530;
+constexpr double kClusterLatency = 502;
+constexpr double kTileStart = 1060;
+constexpr double kFormulaStart = 944;
+constexpr double kValueStore = 6.79;  // These are for each value that a thread holds.
+constexpr double kValueWide = 18;
+constexpr double kValueNarrow =
+    2.96;  // If a row of the tile is not a whole number of 128-byte lines.
+constexpr double kValueTransposed = 2.03;
+constexpr double kValueUnaligned = 21;
+constexpr double kUnalignedRun = 74.2;
+constexpr double kValueUnalignedTransposed = 27.8;
+constexpr double kValueOfC = 3.66;
+constexpr double kValueActivation = 34.5;
+constexpr double kValueBias = 0.595;
+constexpr double kEpilogueCrowding = 0.432;
+constexpr double kPairCrowding = 0.436;
+constexpr double kPingpongCrowding = 0.244;  // What an epilogue takes from the other's main loop.
+constexpr double kClusterSum = 475;
+constexpr double kClusterRank = 256;
+constexpr double kValueShared = 15;
+constexpr double kValueGathered = 5.4;
 
 // The families whose threads load their own tiles.
-constexpr double kBlockLaunch = 4250;
-constexpr double kBlockStart = 784;
-constexpr double kBlockLatency = 1350;
-constexpr double kTwoStageStep = 1910;
-constexpr double kFmaRate = 169;  // Multiply-adds for each clock and multiprocessor.
-constexpr double kMatrixRate = 2540;
-constexpr double kSplitMatrixRate = 132;
-constexpr double kFloat64MatrixRate = 199;
-constexpr double kFmaOperandRead = 2.13;  // In multiply-adds.
-constexpr double kMatrixOperandRead = 0.544;
-constexpr double kFewWavesFactor = 0.526;  // For a multiprocessor with four waves.
-constexpr double kBlockByteLoad = 0.0174;
-constexpr double kBlockElementLoad = 0.0683;
-constexpr double kBlockValueStore = 25.7;
-constexpr double kBlockValueFinish = 47;
-constexpr double kBlockValueTransposed = 5.11;
-constexpr double kBlockCrowding = 0.652;
+constexpr double kBlockLaunch = 4230;
+constexpr double kBlockStart = 1360;
+constexpr double kBlockLatency = 1210;
+constexpr double kTwoStageStep = 1860;
+constexpr double kFmaRate = 159;  // Multiply-adds for each clock and multiprocessor.
+constexpr double kMatrixRate = 1630;
+constexpr double kSplitMatrixRate = 139;
+constexpr double kFloat64MatrixRate = 166;
+constexpr double kFmaOperandRead = 1.96;  // In multiply-adds.
+constexpr double kMatrixOperandRead = 0.434;
+constexpr double kFewWavesFactor = 0.671;  // For a multiprocessor with four waves.
+constexpr double kBlockByteLoad = 0.00952;
+constexpr double kBlockElementLoad = 0.0447;
+constexpr double kBlockValueStore = 19.3;
+constexpr double kBlockValueFinish = 61.1;
+constexpr double kBlockValueTransposed = 5.33;
+constexpr double kBlockCrowding = 0.549;
 
 // The unaligned family.
-constexpr double kLaneLaunch = 2070;
-constexpr double kLaneStart = 102;
-constexpr double kLaneCachedStep = 410;
-constexpr double kLaneDistantStep = 178;  // Past what was prefetched.
-constexpr double kLaneElementLatency = 18;
-constexpr double kLaneValueLatency = 4.3;
-constexpr double kLaneFinishLatency = 1930;
-constexpr double kLaneWaveStart = 34.4;
-constexpr double kLaneElementIssue = 1.16;
-constexpr double kLaneElementLoad = 1.15;
-constexpr double kLaneMultiply = 0.009;
-constexpr double kLaneValueStore = 1.24;
-constexpr double kLaneValueFinish = 5.93;
-constexpr double kLaneSerialShare = 1.1;
-constexpr double kLaneReadFactor = 0.675;
+constexpr double kLaneLaunch = 2360;
+constexpr double kLaneStart = 52.1;
+constexpr double kLaneCachedStep = 427;
+constexpr double kLaneDistantStep = 219;  // Past what was prefetched.
+constexpr double kLaneElementLatency = 14.7;
+constexpr double kLaneValueLatency = 2.56;
+constexpr double kLaneFinishLatency = 1750;
+constexpr double kLaneWaveStart = 29.3;
+constexpr double kLaneElementIssue = 1.01;
+constexpr double kLaneElementLoad = 1.13;
+constexpr double kLaneMultiply = 0.0112;
+constexpr double kLaneValueStore = 1.49;
+constexpr double kLaneValueFinish = 4.16;
+constexpr double kLaneSerialShare = 1.24;
+constexpr double kLaneReadFactor = 0.668;
 
 // The small family.
-constexpr double kSmallLaunch = 4000;
-constexpr double kThreadElementLoad = 0.059;
-constexpr double kThreadScatteredLoad = 0.0509;
-constexpr double kThreadElementStore = 0.0431;
-constexpr double kThreadWideStore = 0.474;
-constexpr double kThreadElementFinish = 0.408;
-constexpr double kThreadStart = 0.725;
-constexpr double kThreadStep = 149;
-constexpr double kThreadStepLoad = 163;
-constexpr double kWaveStart = 72.4;
-constexpr double kWaveStep = 1690;
-constexpr double kWaveElementLoad = 0.0963;
-constexpr double kWaveStrayLoad = 0.122;
-constexpr double kWaveStrayLatency = 1.78;
-constexpr double kWaveFma = 0.0236;
-constexpr double kWaveValueStore = 8.52;
-constexpr double kWaveValueFinish = 56.5;
-constexpr double kWaveStoreShare = 0.111;
+constexpr double kSmallLaunch = 4070;
+constexpr double kThreadElementLoad = 0.0504;
+constexpr double kThreadScatteredLoad = 0.0567;
+constexpr double kThreadElementStore = 0.039;
+constexpr double kThreadWideStore = 0.46;
+constexpr double kThreadElementFinish = 0.469;
+constexpr double kThreadStart = 0.632;
+constexpr double kThreadStep = 168;
+constexpr double kThreadStepLoad = 151;
+constexpr double kWaveStart = 75.4;
+constexpr double kWaveStep = 1640;
+constexpr double kWaveElementLoad = 0.0977;
+constexpr double kWaveStrayLoad = 0.12;
+constexpr double kWaveStrayLatency = 1.44;
+constexpr double kWaveFma = 0.0243;
+constexpr double kWaveValueStore = 7.02;
+constexpr double kWaveValueFinish = 74.4;
+constexpr double kWaveStoreShare = 0.0758;
 
 // Limits overlap, but not perfectly: two equal ones take a fifth longer than either.
 template <class... Clocks>
@@ -274,13 +279,32 @@ class Model {
             double(feed.planes * outside)};
   }
 
-  double placed_requests(const Lines& a, const Lines& b) const {
-    const auto shared = [](const Lines& lines, double neighbours, bool is_larger) {
-      const double sharers = std::min<double>(neighbours, is_larger ? kPatchWidth : kPatchLength);
-      return lines.requested / (1 + kPlacedSharing * (sharers - 1));
-    };
-    return shared(a, std::ceil(n_ / tile_.block_n), tile_.block_m > tile_.block_n) +
-           shared(b, std::ceil(m_ / tile_.block_m), tile_.block_m <= tile_.block_n);
+  // The blocks, side by side in the grid, that load the same lines of a or of b at the same time.
+  double neighbours(bool of_a) const {
+    const bool is_common = of_a == shares_a(tile_, choice_.cluster_m, choice_.cluster_n);
+    const int most = choice_.placed ? (is_common ? kPatchWidth : kPatchLength) : 1 + is_common;
+    return std::min<double>(most, readers(of_a));
+  }
+
+  // The clusters that load each line of a or of b.
+  double readers(bool of_a) const {
+    return std::ceil(of_a ? n_ / tile_.block_n / choice_.cluster_n
+                          : m_ / tile_.block_m / choice_.cluster_m);
+  }
+
+  double requests(const Lines& lines, bool of_a) const {
+    const double merging = choice_.placed               ? kPlacedMerging
+                           : choice_.cluster_size() > 1 ? kClusterMerging
+                                                        : kNeighbourMerging;
+    return lines.requested / (1 + merging * (neighbours(of_a) - 1));
+  }
+
+  // The L2 cache has two halves. A line that is read from both must be copied to the other.
+  double crossing(bool of_a) const {
+    const double bytes = of_a ? elements(s_.a, m_) * element_bytes(plan_.a)
+                              : elements(s_.b, n_) * element_bytes(plan_.b);
+    const double places = readers(of_a) / (choice_.cluster_size() > 1 ? 1 : neighbours(of_a));
+    return memory(bytes, 1) * kCrossingFactor * (1 - std::exp2(1 - places));
   }
 
   double run_bytes() const {
@@ -333,7 +357,7 @@ class Model {
 
     const Lines a = lines(plan_.a, m_, tile_.block_m, choice_.cluster_n);
     const Lines b = lines(plan_.b, n_, tile_.block_n, choice_.cluster_m);
-    const double requested = choice_.placed ? placed_requests(a, b) : a.requested + b.requested;
+    const double requested = requests(a, true) + requests(b, false);
     const double arriving = a.arriving + b.arriving;
     const double loads = kLineRequest * requested + kLineArrival * arriving +
                          kLineOutside * (a.outside + b.outside) / rounds;
@@ -359,7 +383,8 @@ class Model {
         kCacheStoreFactor * tile_.block_m * tile_.block_n * result_bytes_ / choice_.cluster_k;
     return launch + epilogue +
            longest((rounds - 1) * pace + loop,
-                   traffic() + partial_sectors(s_.d_column_major ? 32 : run_bytes()),
+                   traffic() + crossing(true) + crossing(false) +
+                       partial_sectors(s_.d_column_major ? 32 : run_bytes()),
                    cache_traffic(requested * line_bytes + stored / std::max(1.0, steps_)));
   }
 

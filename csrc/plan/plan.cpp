@@ -222,6 +222,12 @@ int64_t resident_clusters(const Tile& tile, int cluster_size, const Device& devi
   return std::max<int64_t>(1, count) * tile.blocks_per_sm;
 }
 
+// Neighbouring blocks' loads of the same lines are served as one. So they should have in common the
+// operand of which each loads more, or else the one that their clusters don't share.
+bool shares_a(const Tile& tile, int cluster_m, int cluster_n) {
+  return tile.block_m * cluster_m * cluster_m > tile.block_n * cluster_n * cluster_n;
+}
+
 void arrange_tiles(Launch& launch, const Tile& tile, const Device& device) {
   const int tile_m = tile.block_m * launch.cluster_m, tile_n = tile.block_n * launch.cluster_n;
   const int cluster = launch.cluster_m * launch.cluster_n * launch.cluster_k;
@@ -237,12 +243,9 @@ void arrange_tiles(Launch& launch, const Tile& tile, const Device& device) {
   if (persistent) clusters = std::min(clusters, resident_clusters(tile, cluster, device));
   launch.blocks = clusters * cluster;
 
-  // Neighbouring blocks' loads of the same lines are served as one. So they should have in common
-  // the operand of which each loads more, or else the one that their clusters don't share.
-  const auto load = [](int extent, int sharers) { return double(extent) / (sharers * sharers); };
-  const bool by_columns =
-      tile.family == Family::kWgmma && launch.groups.axis != Groups::Axis::kRows &&
-      load(tile.block_m, launch.cluster_n) > load(tile.block_n, launch.cluster_m);
+  const bool by_columns = tile.family == Family::kWgmma &&
+                          launch.groups.axis != Groups::Axis::kRows &&
+                          shares_a(tile, launch.cluster_m, launch.cluster_n);
 
   // The tiles in flight read least when they form a square; equal bands leave no thin one.
   const double aspect = by_columns ? double(tile_m) / tile_n : double(tile_n) / tile_m;

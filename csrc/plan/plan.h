@@ -81,6 +81,9 @@ std::optional<Plan> make_plan(const Signature&, const Choice&, const Device&);
 // How many clusters of a tile's blocks run at once.
 int64_t resident_clusters(const Tile&, int cluster_size, const Device&);
 
+// Whether neighbouring clusters of a wgmma tile take the same rows of a, or the same columns of b.
+bool shares_a(const Tile&, int cluster_m, int cluster_n);
+
 // The blocks of a placed launch that share loads form a patch of tiles, this wide and this long.
 inline constexpr int kPatchWidth = 4, kPatchLength = 2;
 

@@ -190,8 +190,10 @@ class Search {
     const auto plan = make_plan(s_, choice, device_);
     // Rounding can turn a choice into another one.
     if (plan && plan->choice.cluster_k == choice.cluster_k) plans.push_back(*plan);
-    // Over several waves the blocks drift apart, and no longer load the same lines at once.
-    if (!choice.placed && can_place(choice, s_) && fills(choice) >= choice.splits) {
+    // Placing pays for tiles that the L2 cache holds back, in one wave: in more, blocks drift
+    // apart.
+    const bool is_small = choice.tile->block_m * choice.tile->block_n <= 128 * 64;
+    if (!choice.placed && can_place(choice, s_) && is_small && fills(choice) >= choice.splits) {
       choice.placed = true;
       add(choice);
     }
