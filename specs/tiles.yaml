@@ -349,13 +349,13 @@ tiles:
      block: [32, 32, 32], wave: [16, 16], blocks_per_sm: 8}
   - {name: unaligned_32x32x128, family: unaligned, architectures: [sm_*], types: [float16, bfloat16],
      block: [32, 32, 128], wave: [16, 8], blocks_per_sm: 3}
-  - {name: unaligned_32x64x64, family: unaligned, architectures: [sm_*], types: [float16, bfloat16],
+  - {name: unaligned_32x64x64, family: unaligned, architectures: [sm_90], types: [float16, bfloat16],
      block: [32, 64, 64], wave: [16, 16], blocks_per_sm: 4}
   - {name: unaligned_32x128x16, family: unaligned, architectures: [sm_*], types: [float16, bfloat16],
      block: [32, 128, 16], wave: [16, 32], blocks_per_sm: 4}
   - {name: unaligned_64x32x64, family: unaligned, architectures: [sm_*], types: [float16, bfloat16],
      block: [64, 32, 64], wave: [16, 16], blocks_per_sm: 3}
-  - {name: unaligned_64x64x32, family: unaligned, architectures: [sm_*], types: [float16, bfloat16],
+  - {name: unaligned_64x64x32, family: unaligned, architectures: [sm_90], types: [float16, bfloat16],
      block: [64, 64, 32], wave: [32, 16], blocks_per_sm: 4}
   - {name: unaligned_64x128x32, family: unaligned, architectures: [sm_*], types: [float16, bfloat16],
      block: [64, 128, 32], wave: [32, 32], blocks_per_sm: 2}

@@ -170,26 +170,33 @@ struct WgmmaKernel {
 
   // As 32-bit values: float, or the integers of an int32 result.
   static TILEGEMM_DEVICE void stage_bias(const Matrix& bias) {
+    constexpr int kLongest = Config::kBlockM > Config::kBlockN ? Config::kBlockM : Config::kBlockN;
+    constexpr int kEntries = ceil_div(kLongest, arch::kWaveSize);
     const bool across = bias.column_stride != 0;  // Down the rows, if the operands were swapped.
     arch::wait_for_prior_kernel();
     Slot slot, previous_user;
     for (uint32_t count = 0;; ++count, slot.advance()) {
       const Task& task = Layout::await_task(slot);
       if (task.steps == kNoMoreTasks) break;
+      // Loads go first: once the buffer is free, a short main loop would not hide them.
+      const int lane = sm90::fresh_lane_index(), length = across ? task.columns : task.rows;
+      Array<float, kEntries> entries;
+      with_type<float, Types::kUsual>(bias.type, [&]<class Stored>(Stored) {
+        const Stored* first = origin<const Stored>(bias, task) + task.row * bias.row_stride +
+                              task.column * bias.column_stride;
+        Array<Stored, kEntries> loaded = {};
+        _Pragma("unroll") for (int i = 0, at = lane; i < kEntries; ++i, at += arch::kWaveSize) {
+          if (at < length) loaded[i] = first[at * (bias.row_stride + bias.column_stride)];
+        }
+        _Pragma("unroll") for (int i = 0; i < kEntries; ++i) entries[i] = convert<float>(loaded[i]);
+      });
       if (count >= 2) {
         Layout::done(previous_user.index).wait(previous_user.phase);
         previous_user.advance();
       }
-      const int length = across ? task.columns : task.rows;
-      with_type<float, Types::kUsual>(bias.type, [&](auto stored) {
-        const auto* first = origin<const decltype(stored)>(bias, task) +
-                            task.row * bias.row_stride + task.column * bias.column_stride;
-        _Pragma("unroll 2") for (int i = sm90::fresh_lane_index(); i < length;
-                                 i += arch::kWaveSize) {
-          Layout::bias(count)[i] =
-              convert<float>(first[i * (bias.row_stride + bias.column_stride)]);
-        }
-      });
+      TILEGEMM_UNROLL
+      for (int i = 0; i < kEntries; ++i)
+        Layout::bias(count)[lane + i * arch::kWaveSize] = entries[i];
       arch::sync_wave();
       Layout::bias_ready(count).arrive();
       Layout::finish_task(slot);

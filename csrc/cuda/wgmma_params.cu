@@ -156,9 +156,10 @@ void describe_output(OutputStore& output, const Launch& launch, const WgmmaShape
   }
 }
 
-bool only_rounds(const Launch& launch) {
+bool can_skip_formula(const Launch& launch) {
   Epilogue epilogue = launch.epilogue;
   epilogue.bias = {};
+  if (std::exchange(epilogue.activation, {}) != Transform::kNone) epilogue.pre_activation = {};
   return is_plain(epilogue) && is_one(epilogue.alpha) && size_of(epilogue.d.type) == 2 &&
          (is_column_major(epilogue.d) ? launch.m : launch.n) % 8 == 0 &&
          launch.groups.axis != Groups::Axis::kRows;
@@ -190,7 +191,7 @@ void fill_wgmma_params(WgmmaParams& params, const Launch& launch, const WgmmaSha
   params.c_has_chunks = !params.adds_to_d && launch.epilogue.c.data &&
                         launch.epilogue.c.column_stride == 1 &&
                         has_aligned_lines(launch.epilogue.c);
-  params.only_rounds = params.d.has_maps && only_rounds(launch);
+  params.skips_formula = params.d.has_maps && can_skip_formula(launch);
   params.prefetches[0] = prefetch_of(launch, launch.a, launch.a_major, launch.m);
   params.prefetches[1] = prefetch_of(launch, transposed(launch.b), launch.b_major, launch.n);
 }

@@ -42,9 +42,9 @@ struct WgmmaParams {
   OutputStore d, pre_activation;
   Prefetch prefetches[2];
   Launch launch;
-  bool c_has_chunks;  // Its rows are contiguous, and start on 16 bytes.
-  bool adds_to_d;     // c is d itself, and TMA does the addition as it stores.
-  bool only_rounds;   // d is the sum and perhaps a bias, in 16 bits, and TMA can store all of it.
+  bool c_has_chunks;   // Its rows are contiguous, and start on 16 bytes.
+  bool adds_to_d;      // c is d itself, and TMA does the addition as it stores.
+  bool skips_formula;  // At most a bias and an activation, and TMA stores all of a 16-bit d.
 };
 
 struct WgmmaShape {

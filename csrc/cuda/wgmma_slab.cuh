@@ -33,6 +33,14 @@ struct Slab {
         kSize * (kByColumn ? column * kSlabRows + row : row * kColumns + column));
   }
 
+  // Where a lane starts: at its first value, or at its line for ldmatrix and stmatrix.
+  template <bool kByColumn>
+  TILEGEMM_DEVICE uint32_t first_offset(int lane) const {
+    if (kSize == 4) return offset<kByColumn>(row_in_square(lane, 0), column_in_square(lane, 0));
+    return kByColumn ? offset<true>(lane & 8, lane / 16 * 8 + lane % 8)
+                     : offset<false>(lane % 16, lane / 16 * 8);
+  }
+
   // The address of an element, from that of a lane's first. The swizzle is linear in XOR, and the
   // lane's bits of the coordinates are not the step's, so one instruction does it.
   template <bool kByColumn>

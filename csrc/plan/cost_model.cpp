@@ -243,9 +243,10 @@ class Model {
 
   bool has_aligned_stores() const { return s_.d_aligned || plan_.reduces; }
 
+  bool has_terms() const { return !plan_.reduces && (s_.has_alpha || s_.has_scales || s_.c_bytes); }
+
   bool has_formula() const {
-    return !plan_.reduces &&
-           (s_.has_alpha || s_.has_scales || s_.c_bytes || s_.activation != Transform::kNone);
+    return has_terms() || (!plan_.reduces && s_.activation != Transform::kNone);
   }
 
   // For results whose lines start anywhere, and are stored `run_bytes` at a time.
@@ -331,7 +332,7 @@ class Model {
         kClusterSum + kClusterRank * choice_.cluster_k +
         values * (kValueShared * consumers + kValueGathered * (choice_.cluster_k - 1));
     return kTileStart +
-           (has_formula() || result_bytes_ == 4 || !has_aligned_stores()) * kFormulaStart +
+           (has_terms() || result_bytes_ == 4 || !has_aligned_stores()) * kFormulaStart +
            values * value * (1 + kEpilogueCrowding * (consumers - 1)) +
            (choice_.cluster_k > 1) * cluster_sum;
   }

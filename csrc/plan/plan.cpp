@@ -172,6 +172,28 @@ bool fit_slices(Plan& plan, const Device& device) {
   return true;
 }
 
+// For a placed launch. The patch of tiles that loads most sets the pace, and the last band is thin.
+ItemOrder order_in_patches(const Launch& launch, const Tile& tile) {
+  ItemOrder best;
+  double least = HUGE_VAL;
+  for (const bool by_columns : {false, true}) {
+    const uint32_t lines = by_columns ? launch.tiles_n : launch.tiles_m;
+    const uint32_t length = by_columns ? launch.tiles_m : launch.tiles_n;
+    const auto loads = [&](uint32_t width) {
+      const double along = std::min<double>(length, double(kPatchWidth * kPatchLength) / width);
+      return (by_columns ? width * tile.block_n + along * tile.block_m
+                         : width * tile.block_m + along * tile.block_n) /
+             (width * along);
+    };
+    for (const uint32_t width : {kPatchWidth, kPatchLength}) {
+      const uint32_t band = std::min(width, lines);
+      const double most = std::max(loads(band), loads((lines - 1) % band + 1));
+      if (most < least) least = most, best = order_items(launch, band, by_columns);
+    }
+  }
+  return best;
+}
+
 }  // namespace
 
 std::optional<DType> operand_type(const Signature& signature, const Tile& tile) {
@@ -243,6 +265,10 @@ void arrange_tiles(Launch& launch, const Tile& tile, const Device& device) {
   if (persistent) clusters = std::min(clusters, resident_clusters(tile, cluster, device));
   launch.blocks = clusters * cluster;
 
+  if (launch.placed) {
+    launch.order = order_in_patches(launch, tile);
+    return;
+  }
   const bool by_columns = tile.family == Family::kWgmma &&
                           launch.groups.axis != Groups::Axis::kRows &&
                           shares_a(tile, launch.cluster_m, launch.cluster_n);
@@ -252,8 +278,7 @@ void arrange_tiles(Launch& launch, const Tile& tile, const Device& device) {
   const double side = std::sqrt(aspect * device.multiprocessors / cluster);
   const uint32_t lines = by_columns ? launch.tiles_n : launch.tiles_m;
   const int64_t bands = std::max<int64_t>(1, std::llround(lines / side));
-  const uint32_t band = launch.placed ? kPatchWidth : ceil_div(lines, bands);
-  launch.order = order_items(launch, std::min(band, lines), by_columns);
+  launch.order = order_items(launch, ceil_div(lines, bands), by_columns);
 }
 
 }  // namespace tilegemm::detail
