@@ -89,7 +89,7 @@ Batch batch_of(const Launch& launch) {
 // `matrix` is extent x k: a, or the transpose of b. `parts` blocks of a cluster share it.
 void describe_operand(OperandLoad& load, const Launch& launch, const WgmmaShape& shape,
                       const Matrix& matrix, Major major, int64_t extent, int block_extent,
-                      int64_t plane_stride, int parts, bool strays, int device) {
+                      int64_t plane_stride, int parts, bool strays, bool padded, int device) {
   const bool k_major = major == Major::kK;
   const int planes = plane_stride ? 3 : 1;
   const int box_length = k_major ? shape.block_k : span_of(block_extent, size_of(matrix.type));
@@ -103,9 +103,11 @@ void describe_operand(OperandLoad& load, const Launch& launch, const WgmmaShape&
   load.varies_outer = matrix.outer_stride != 0;
   load.has_map = launch.k > 0 && !strays;
   if (!load.has_map) return;
+  // Lines that end within a sector are slow, and wait for each other over the whole GPU.
+  const int granule = padded ? kSectorBytes / size_of(matrix.type) : 1;
   encode(load.map,
          {.lines = k_major ? matrix : transposed(matrix),
-          .length = k_major ? launch.k : extent,
+          .length = round_up(k_major ? launch.k : extent, granule),
           .count = k_major ? extent : launch.k,
           .batch = batch_of(launch),
           .planes = planes,
@@ -181,9 +183,11 @@ void fill_wgmma_params(WgmmaParams& params, const Launch& launch, const WgmmaSha
                        int device) {
   params.launch = launch;
   describe_operand(params.a, launch, shape, launch.a, launch.a_major, launch.m, shape.block_m,
-                   launch.a_plane_stride, launch.cluster_n, launch.a_strays, device);
+                   launch.a_plane_stride, launch.cluster_n, launch.a_strays, launch.a_padded,
+                   device);
   describe_operand(params.b, launch, shape, transposed(launch.b), launch.b_major, launch.n,
-                   shape.block_n, launch.b_plane_stride, launch.cluster_m, launch.b_strays, device);
+                   shape.block_n, launch.b_plane_stride, launch.cluster_m, launch.b_strays,
+                   launch.b_padded, device);
   describe_output(params.d, launch, shape, launch.epilogue.d, device);
   describe_output(params.pre_activation, launch, shape, launch.epilogue.pre_activation, device);
   params.adds_to_d = params.d.has_maps && only_adds_to_d(launch);

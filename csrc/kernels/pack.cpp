@@ -14,10 +14,8 @@ namespace {
 
 constexpr int kPackThreads = 256;
 
-// Rows are written to the end of their last 16 bytes. compute-sanitizer's initcheck takes a partial
-// cp.async for a whole one, and would report the rest.
 TILEGEMM_HOST_DEVICE int64_t padded_columns(const PackJob& pack) {
-  return ((pack.columns - 1) | (16 / size_of(pack.target.type) - 1)) + 1;
+  return ((pack.columns - 1) | (kSectorBytes / size_of(pack.target.type) - 1)) + 1;
 }
 
 // Splits a flat index into (matrix, slow, fast). Scratch is bounded, so 32 bits are enough.
@@ -42,17 +40,17 @@ struct Place {
 struct Realign {
   static constexpr int kBlocksPerSm = 6;
 
-  static TILEGEMM_HOST_DEVICE int64_t row_bytes(const PackJob& pack) {
-    return pack.columns * size_of(pack.target.type);
+  static TILEGEMM_HOST_DEVICE int64_t row_chunks(const PackJob& pack) {
+    return ceil_div(pack.columns * size_of(pack.target.type), kSectorBytes) * (kSectorBytes / 16);
   }
 
   static int64_t threads(const PackJob& pack) {
-    return pack.batch.count() * pack.rows * ceil_div(row_bytes(pack), 16);
+    return pack.batch.count() * pack.rows * row_chunks(pack);
   }
 
   static TILEGEMM_DEVICE void run(const PackJob& pack, uint32_t index) {
-    const int64_t length = row_bytes(pack);
-    const Place place(index, pack.batch, pack.rows, ceil_div(length, 16));
+    const int64_t length = pack.columns * size_of(pack.target.type);
+    const Place place(index, pack.batch, pack.rows, row_chunks(pack));
     const int64_t start = place.fast * int64_t{16};
     const auto address = [&](const Matrix& matrix) {
       const int64_t row = place.offset_in(matrix) + place.slow * matrix.row_stride;
@@ -108,7 +106,7 @@ struct Transpose {
     for (int i = 0; i < kSide; ++i) {
       Array<Bits, kSide> line;
       TILEGEMM_UNROLL
-      for (int j = 0; j < kSide; ++j) line[j] = square[j][i];
+      for (int j = 0; j < kSide; ++j) line[j] = j < columns ? square[j][i] : 0;
       const Run<kSide> across{row + i, column, kSide, false, place.outer, place.inner};
       if (i < rows) across.template write<Bits>(pack.target, line);
     }
@@ -137,19 +135,24 @@ struct Convert {
                      .outer = place.outer,
                      .inner = place.inner};
     run.count = smaller<int64_t>(kLength, pack.columns - run.column);
+    Array<Value, kLength> values;
     if constexpr (kOnlySplits) {
-      split(pack, run, run.template read<float, float>(pack.source));
+      values = run.template read<float, float>(pack.source);
     } else {
-      const Array<Value, kLength> values = read_any<Value>(pack.source, run);
-      if constexpr (std::is_same_v<Value, float>) {
-        if (pack.plane_stride) return split(pack, run, values);
-      }
-      run.column = column;
-      run.count = smaller<int64_t>(kLength, padded_columns(pack) - column);
-      with_type<Value, Types::kAll>(pack.target.type, [&](auto stored) {
-        run.template write<decltype(stored)>(pack.target, values);
-      });
+      values = read_any<Value>(pack.source, run);
     }
+    const int inside = smaller<int64_t>(kLength, pack.columns - column);
+    TILEGEMM_UNROLL
+    for (int i = 0; i < kLength; ++i) values[i] = i < inside ? values[i] : Value{};
+    run.column = column;
+    run.count = smaller<int64_t>(kLength, padded_columns(pack) - column);
+
+    if constexpr (std::is_same_v<Value, float>) {
+      if (kOnlySplits || pack.plane_stride) return split(pack, run, values);
+    }
+    with_type<Value, Types::kAll>(pack.target.type, [&](auto stored) {
+      run.template write<decltype(stored)>(pack.target, values);
+    });
   }
 
   static TILEGEMM_DEVICE void split(const PackJob& pack, const Run<kLength>& run,

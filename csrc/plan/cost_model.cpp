@@ -12,126 +12,131 @@ namespace tilegemm::detail {
 namespace {
 
 // Any pass. Times are in clocks.
-constexpr double kPassLaunch = 5230;
+constexpr double kPassLaunch = 5240;
 constexpr double kSplitLaunches = 10500;  // Its flags are cleared first, and looked at afterwards.
 constexpr double kPackShare = 1.18;       // These four are of memory's peak. The L2 cache helps.
-constexpr double kReadShare = 0.897;
-constexpr double kWriteShare = 0.919;
-constexpr double kPartialsShare = 0.791;
-constexpr double kSlowPackFactor = 3.84;   // For a transposition, a conversion or a transform.
-constexpr double kPartialSector = 0.0151;  // A store to part of a 32-byte sector, on the whole GPU.
-constexpr double kUncachedSector = 0.0402;    // The same, to a result too large for the L2 cache.
-constexpr double kCacheBytesPerClock = 39.8;  // For each multiprocessor, when all are loading.
-constexpr double kReduceLaunch = 4600;
-constexpr double kPartialLatency = 18;
-constexpr double kIdleGain = 0.246;  // Multiprocessors that idle leave their power to the others.
+constexpr double kReadShare = 0.891;
+constexpr double kWriteShare = 0.943;
+constexpr double kPartialsShare = 0.805;
+constexpr double kSlowPackFactor = 3.94;   // For a transposition, a conversion or a transform.
+constexpr double kPartialSector = 0.0156;  // A store to part of a 32-byte sector, on the whole GPU.
+constexpr double kUncachedSector = 0.0404;    // The same, to a result too large for the L2 cache.
+constexpr double kCacheBytesPerClock = 41.3;  // For each multiprocessor, when all are loading.
+constexpr double kReduceLaunch = 4620;
+constexpr double kPartialLatency = 17.5;
+constexpr double kIdleGain = 0.24;  // Multiprocessors that idle leave their power to the others.
 
 // The wgmma kernel.
-constexpr double kHopperLaunch = 2450;
-constexpr double kExposedStart = 424;  // If the last kernel leaves no room to set up beside it.
-constexpr double kCrowdedStart = 16.2;
-constexpr double kStackingRisk = 0.74;  // That two of a kernel's blocks share, while others idle.
-constexpr double kClusterLaunch = 18.3;
-constexpr double kPlacedLaunch = 1700;
-constexpr double kPlacedMerging = 0.36;  // How far neighbours' loads of a line are served as one.
-constexpr double kNeighbourMerging = 0.418;
-constexpr double kClusterMerging = 0.0878;
-constexpr double kCrossingFactor = 0.512;
-constexpr double kConsumerStart = 38.7;
+constexpr double kHopperLaunch = 2470;
+constexpr double kExposedStart = 390;  // If the last kernel leaves no room to set up beside it.
+constexpr double kCrowdedStart = 12.8;
+constexpr double kStackingRisk = 0.714;  // That two of a kernel's blocks share, while others idle.
+constexpr double kClusterLaunch = 22.9;
+constexpr double kPlacedLaunch = 1710;
+constexpr double kPlacedMerging = 0.358;  // How far neighbours' loads of a line are served as one.
+constexpr double kNeighbourMerging = 0.401;
+constexpr double kClusterMerging = 0.0833;
+constexpr double kCrossingFactor = 0.54;
+constexpr double kConsumerStart = 31.9;
 constexpr double kMathFactor = 1.3;  // Busy tensor cores run below the peak clock.
-constexpr double kOperandReadFactor = 0.0223;
+constexpr double kOperandReadFactor = 0.0181;
 constexpr double kPromotionFactor = 1.25;
 constexpr double kPingpongFactor = 0.952;
-constexpr double kStep = 157;
-constexpr double kClusterStep = 30.4;
-constexpr double kInstruction = 2.33;
-constexpr double kLineRequest = 0.706;
-constexpr double kLineArrival = 0.538;
-constexpr double kLineOutside = 1.87;
-constexpr double kStraddleFactor = 1.75;
+constexpr double kStep = 158;
+constexpr double kClusterStep = 30.9;
+constexpr double kInstruction = 2.25;
+constexpr double kLineRequest = 0.703;
+constexpr double kLineArrival = 0.57;
+constexpr double kLineOutside = 1.76;
+constexpr double kCutLine = 0.111;  // These three are for each line or sector, on the whole GPU.
+constexpr double kCutDepthLine = 0.116;
+constexpr double kColumnSector = 0.0106;
+constexpr double kColumnStraddleFactor = 2.4;
+constexpr double kStraddleFactor = 1.76;
 constexpr double kCacheStoreFactor =
     0.751;  // What a stored byte costs the L2 cache, in loaded ones.
-constexpr double kStrayStep = 366;
+constexpr double kPairStep = 13.3;
+constexpr double kStrayStep = 355;
 constexpr double kStrayLine = 13.2;
-constexpr double kStrayLaunch = 538;
-constexpr double kLoadLatency = 1580;
-constexpr double kClusterLatency = 434;
-constexpr double kTileStart = 1170;
-constexpr double kFormulaStart = 718;
-constexpr double kValueStore = 6.91;  // These are for each value that a thread holds.
-constexpr double kValueWide = 18.2;
+constexpr double kStrayLaunch = 532;
+constexpr double kLoadLatency = 1560;
+constexpr double kClusterLatency = 452;
+constexpr double kTileStart = 1130;
+constexpr double kFormulaStart = 752;
+constexpr double kValueStore = 7.27;  // These are for each value that a thread holds.
+constexpr double kValueWide = 18.5;
 constexpr double kValueNarrow =
     2.96;  // If a row of the tile is not a whole number of 128-byte lines.
-constexpr double kValueTransposed = 2.44;
+constexpr double kValueTransposed = 0.588;
 constexpr double kValueUnaligned = 20.7;
-constexpr double kUnalignedRun = 82.4;
-constexpr double kValueUnalignedTransposed = 28.1;
-constexpr double kValueOfC = 9.68;
-constexpr double kValueActivation = 31;
-constexpr double kValueBias = 0.668;
-constexpr double kEpilogueCrowding = 0.486;
-constexpr double kPairCrowding = 0.436;
-constexpr double kPingpongCrowding = 0.339;  // What an epilogue takes from the other's main loop.
-constexpr double kClusterSum = 500;
-constexpr double kClusterRank = 238;
-constexpr double kValueShared = 14.5;
-constexpr double kValueGathered = 6.29;
+constexpr double kUnalignedRun = 84.6;
+constexpr double kValueUnalignedTransposed = 27.8;
+constexpr double kValueOfC = 8.16;
+constexpr double kValueActivation = 31.2;
+constexpr double kValueBias = 0.766;
+constexpr double kEpilogueCrowding = 0.482;
+constexpr double kPairCrowding = 0.427;
+constexpr double kPingpongCrowding = 0.33;  // What an epilogue takes from the other's main loop.
+constexpr double kClusterSum = 501;
+constexpr double kClusterRank = 239;
+constexpr double kValueShared = 14.6;
+constexpr double kValueGathered = 6.19;
 
 // The families whose threads load their own tiles.
-constexpr double kBlockLaunch = 4280;
-constexpr double kBlockStart = 1340;
-constexpr double kBlockLatency = 1200;
+constexpr double kBlockLaunch = 4340;
+constexpr double kBlockStart = 1280;
+constexpr double kBlockLatency = 1190;
 constexpr double kTwoStageStep = 1950;
-constexpr double kFmaRate = 160;  // Multiply-adds for each clock and multiprocessor.
-constexpr double kMatrixRate = 1670;
+constexpr double kFmaRate = 159;  // Multiply-adds for each clock and multiprocessor.
+constexpr double kMatrixRate = 1690;
 constexpr double kSplitMatrixRate = 139;
-constexpr double kFloat64MatrixRate = 166;
+constexpr double kFloat64MatrixRate = 167;
 constexpr double kFmaOperandRead = 1.95;  // In multiply-adds.
-constexpr double kMatrixOperandRead = 0.404;
-constexpr double kFewWavesFactor = 0.698;  // For a multiprocessor with four waves.
-constexpr double kBlockByteLoad = 0.00968;
-constexpr double kBlockElementLoad = 0.0435;
-constexpr double kBlockValueStore = 19.2;
-constexpr double kBlockValueFinish = 62.3;
-constexpr double kBlockValueTransposed = 5.45;
-constexpr double kBlockCrowding = 0.542;
+constexpr double kMatrixOperandRead = 0.381;
+constexpr double kFewWavesFactor = 0.694;  // For a multiprocessor with four waves.
+constexpr double kBlockByteLoad = 0.00992;
+constexpr double kBlockElementLoad = 0.0437;
+constexpr double kBlockValueStore = 19.4;
+constexpr double kBlockValueFinish = 61.8;
+constexpr double kBlockValueTransposed = 5.47;
+constexpr double kBlockCrowding = 0.544;
 
 // The unaligned family.
 constexpr double kLaneLaunch = 2350;
-constexpr double kLaneStart = 42.1;
-constexpr double kLaneCachedStep = 435;
-constexpr double kLaneDistantStep = 222;  // Past what was prefetched.
-constexpr double kLaneElementLatency = 14.1;
-constexpr double kLaneValueLatency = 2.18;
-constexpr double kLaneFinishLatency = 1810;
-constexpr double kLaneWaveStart = 29.9;
-constexpr double kLaneElementIssue = 1;
-constexpr double kLaneElementLoad = 1.05;
-constexpr double kLaneMultiply = 0.0107;
-constexpr double kLaneValueStore = 1.5;
-constexpr double kLaneValueFinish = 4.37;
-constexpr double kLaneSerialShare = 1.3;
-constexpr double kLaneReadFactor = 0.657;
+constexpr double kLaneStart = 35.2;
+constexpr double kLaneCachedStep = 443;
+constexpr double kLaneDistantStep = 227;  // Past what was prefetched.
+constexpr double kLaneElementLatency = 14;
+constexpr double kLaneValueLatency = 1.91;
+constexpr double kLaneFinishLatency = 1820;
+constexpr double kLaneWaveStart = 29.7;
+constexpr double kLaneElementIssue = 1.1;
+constexpr double kLaneElementLoad = 0.97;
+constexpr double kLaneMultiply = 0.0101;
+constexpr double kLaneValueStore = 1.58;
+constexpr double kLaneValueFinish = 4.33;
+constexpr double kLaneSerialShare = 1.28;
+constexpr double kLaneReadFactor = 0.656;
 
 // The small family.
-constexpr double kSmallLaunch = 4140;
-constexpr double kThreadElementLoad = 0.0487;
-constexpr double kThreadScatteredLoad = 0.0574;
-constexpr double kThreadElementStore = 0.0391;
-constexpr double kThreadWideStore = 0.373;
-constexpr double kThreadElementFinish = 0.614;
-constexpr double kThreadStart = 0.669;
-constexpr double kThreadStep = 171;
-constexpr double kThreadStepLoad = 151;
-constexpr double kWaveStart = 78.9;
-constexpr double kWaveStep = 1650;
-constexpr double kWaveElementLoad = 0.0994;
-constexpr double kWaveStrayLoad = 0.118;
-constexpr double kWaveStrayLatency = 1.26;
-constexpr double kWaveFma = 0.0238;
-constexpr double kWaveValueStore = 7.19;
-constexpr double kWaveValueFinish = 87.1;
-constexpr double kWaveStoreShare = 0.063;
+constexpr double kSmallLaunch = 4120;
+constexpr double kThreadElementLoad = 0.0466;
+constexpr double kThreadScatteredLoad = 0.0638;
+constexpr double kThreadElementStore = 0.0407;
+constexpr double kThreadWideStore = 0.31;
+constexpr double kThreadElementFinish = 0.693;
+constexpr double kThreadStart = 0.69;
+constexpr double kThreadStep = 173;
+constexpr double kThreadStepLoad = 153;
+constexpr double kWaveStart = 80.3;
+constexpr double kWaveStep = 1700;
+constexpr double kWaveElementLoad = 0.104;
+constexpr double kWaveStrayLoad = 0.121;
+constexpr double kWaveStrayLatency = 1.16;
+constexpr double kWaveFma = 0.0233;
+constexpr double kWaveValueStore = 6.58;
+constexpr double kWaveValueFinish = 90.8;
+constexpr double kWaveStoreShare = 0.0595;
 
 // Limits overlap, but not perfectly: two equal ones take a fifth longer than either.
 template <class... Clocks>
@@ -308,6 +313,26 @@ class Model {
     return memory(bytes, 1) * kCrossingFactor * (1 - std::exp2(1 - places));
   }
 
+  // Of the loads of lines that end within a sector.
+  double cut_lines(bool of_a) const {
+    const Feed& feed = of_a ? plan_.a : plan_.b;
+    const double extent = of_a ? m_ : n_, length = feed.major == Major::kK ? k_ : extent;
+    if (feed.packed || feed.strays || std::fmod(length * size_of(feed.type), kSectorBytes) == 0)
+      return 0;
+    // Boxes beyond a narrow matrix load its first one again.
+    const double boxes = extent < 64 ? ceil_div(of_a ? tile_.block_m : tile_.block_n, 64) : 1;
+    return matrices_ * readers(of_a) *
+           (feed.major == Major::kK ? kCutDepthLine * extent : kCutLine * k_ * boxes);
+  }
+
+  // TMA stores a column-major result a sector at a time.
+  double column_sectors() const {
+    if (!s_.d_column_major || !has_aligned_stores()) return 0;
+    const bool straddles = std::fmod(m_ * result_bytes_, kSectorBytes) != 0;
+    return kColumnSector * (straddles ? kColumnStraddleFactor : 1) * matrices_ * m_ * n_ *
+           result_bytes_ / kSectorBytes;
+  }
+
   double run_bytes() const {
     const double row_bytes = tile_.block_n * result_bytes_;
     return row_bytes / std::ceil(row_bytes / tile_.store_run_bytes);
@@ -366,7 +391,7 @@ class Model {
     const double step =
         longest(sharing * math * (1 - kIdleGain * (1 - busy)), sharing * loads,
                 kStep + shares * kClusterStep + kInstruction * instructions / consumers +
-                    (strays > 0) * kStrayStep + kStrayLine * strays,
+                    tile_.realigns * kPairStep + (strays > 0) * kStrayStep + kStrayLine * strays,
                 (kLoadLatency + shares * kClusterLatency) / tile_.stages);
 
     // An epilogue hides behind the other consumer's main loop, or the other block's.
@@ -386,7 +411,9 @@ class Model {
            longest((rounds - 1) * pace + loop,
                    traffic() + crossing(true) + crossing(false) +
                        partial_sectors(s_.d_column_major ? 32 : run_bytes()),
-                   cache_traffic(requested * line_bytes + stored / std::max(1.0, steps_)));
+                   cache_traffic(requested * line_bytes + stored / std::max(1.0, steps_)) +
+                       column_sectors(),
+                   cut_lines(true) + cut_lines(false));
   }
 
   double multiply_adds_per_clock() const {

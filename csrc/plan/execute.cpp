@@ -85,6 +85,8 @@ class Execution {
         .b_major = plan_.b.major,
         .a_strays = plan_.a.strays,
         .b_strays = plan_.b.strays,
+        .a_padded = plan_.a.packed,
+        .b_padded = plan_.b.packed,
         .groups = problem_.groups,
         .epilogue = problem_.epilogue,
         .split_depth = plan_.split_depth,

@@ -13,6 +13,8 @@
 
 namespace tilegemm::detail {
 
+inline constexpr int kSectorBytes = 32;  // The least that the L2 cache moves.
+
 constexpr int64_t ceil_div(int64_t value, int64_t step) { return (value + step - 1) / step; }
 constexpr int64_t round_up(int64_t value, int64_t step) { return ceil_div(value, step) * step; }
 
@@ -124,6 +126,8 @@ struct Launch {
   Major b_major = Major::kK;
   bool a_strays = false;  // For a tile that realigns: the lines may start anywhere.
   bool b_strays = false;
+  bool a_padded = false;  // Zeros follow each line, to the end of its last sector.
+  bool b_padded = false;
   Groups groups;  // Along the depth, both operands are Major::kMN.
   Epilogue epilogue;
 

@@ -8,8 +8,8 @@
 
 namespace tilegemm::detail {
 
-// Copies `source` into `target`, which is row-major with 16-byte-aligned rows, resolving its type,
-// bits and transform on the way.
+// Copies `source` into `target`, resolving its type, bits and transform on the way. The target is
+// row-major, and each row is filled up to whole sectors with zeros.
 struct PackJob {
   Matrix source;
   Matrix target;

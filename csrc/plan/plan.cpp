@@ -54,7 +54,7 @@ Feed feed_of(const OperandSignature& operand, const Signature& signature, const 
 Buffer append(int64_t& bytes, int element_bytes, int64_t lines, int64_t length, int64_t inner,
               int64_t outer, int64_t planes) {
   // Long lines start on whole cache lines, which TMA loads fastest.
-  const int64_t alignment = length * element_bytes >= 512 ? 128 : 16;
+  const int64_t alignment = length * element_bytes >= 512 ? 128 : kSectorBytes;
   Buffer buffer{.offset = bytes};
   buffer.line_stride = round_up(length, alignment / element_bytes);
   buffer.inner_stride = buffer.line_stride * lines;
