@@ -132,7 +132,13 @@ class WgmmaEpilogue {
       }
       if (epilogue.pre_activation.data)
         writer_.store_first_values(share_, sums, slab, lane, params_.pre_activation);
-      apply(epilogue.activation, sums, smaller((columns + 7) / 8 * 4, Part::kColumns / 2));
+      // On a copy, since `apply` may go past the values it is asked for, into the next slab.
+      Array<float, smaller<int>(Part::kColumns, Layout::kBlockN) / 2> values;
+      TILEGEMM_UNROLL
+      for (int i = 0; i < values.kSize; ++i) values[i] = sums[i];
+      apply(epilogue.activation, values, (columns + 7) / 8 * 4);
+      TILEGEMM_UNROLL
+      for (int i = 0; i < values.kSize; ++i) sums[i] = values[i];
       writer_.store_first_values(share_, sums, slab, lane, params_.d);
     }
   }
