@@ -102,11 +102,13 @@ struct UnalignedKernel {
   static TILEGEMM_DEVICE void main_loop(const Launch& launch, const WorkItem& item, Sums& sums) {
     using Tiling = TilingOf<T>;
     constexpr int kStepK = Tiling::Atom::kK;
-    Operand<T, kBlockM, kAMajor> a(panel_of_a(launch, item));
-    Operand<T, kBlockN, kBMajor> b(panel_of_b(launch, item));
+    using A = Operand<T, kBlockM, kAMajor>;
+    using B = Operand<T, kBlockN, kBMajor>;
+    A a(panel_of_a(launch, item));
+    B b(panel_of_b(launch, item));
     struct Stage {
-      typename decltype(a)::Tile a;
-      typename decltype(b)::Tile b;
+      typename A::Tile a;
+      typename B::Tile b;
     };
     static_assert(sizeof(Stage) <= kSharedBytes);
     Stage& stage = *reinterpret_cast<Stage*>(arch::shared_memory());
