@@ -225,6 +225,8 @@ def test_an_unmodified_model_trains_on_our_kernels(kernel_device, compiled):
         (8192, 3072, 768, torch.float32, True),
         (8192, 4096, 4096, torch.bfloat16, False),
         (710, 4930, 17, torch.bfloat16, False),
+        (102, 5394, 4157, torch.bfloat16, True),
+        (102, 5394, 4156, torch.bfloat16, False),
         (64, 64, 64, torch.float32, False),
         (2048, 2048, 2048, torch.float64, False),
     ],
