@@ -53,8 +53,7 @@ constexpr double kCutDepthLine = 0.123;
 constexpr double kColumnSector = 0.0049;
 constexpr double kColumnStraddleFactor = 5.19;
 constexpr double kStraddleFactor = 1.7;
-constexpr double kCacheStoreFactor =
-    0.751;  // What a stored byte costs the L2 cache, in loaded ones.
+constexpr double kCacheStoreFactor = 0.751;  // A stored byte, in loaded ones.
 constexpr double kPairStep = 11.5;
 constexpr double kStrayStep = 335;
 constexpr double kStrayLine = 13.8;
@@ -65,8 +64,7 @@ constexpr double kTileStart = 1130;
 constexpr double kFormulaStart = 828;
 constexpr double kValueStore = 7.8;  // These are for each value that a thread holds.
 constexpr double kValueWide = 17.8;
-constexpr double kValueNarrow =
-    2.96;  // If a row of the tile is not a whole number of 128-byte lines.
+constexpr double kValueNarrow = 2.96;  // If a tile's row is not whole 128-byte lines.
 constexpr double kValueTransposed = 1.03;
 constexpr double kValueUnaligned = 19.9;
 constexpr double kUnalignedRun = 75.3;

@@ -24,7 +24,7 @@ from torch_tilegemm._plans import set_tuned
 
 Vector = NDArray[np.float64]
 
-CONSTANT = re.compile(r"^constexpr double (k\w+) = ([\d.]+);", re.MULTILINE)
+CONSTANT = re.compile(r"^constexpr double (k\w+) =\s+([\d.]+);", re.MULTILINE)
 
 # Follows the model's source, in which the constants have become variables.
 PROBE = """
