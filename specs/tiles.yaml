@@ -341,6 +341,7 @@ tiles:
     swizzle: padded
 
   # mma.sync on single elements: small products whose rows start anywhere.
+  # The two that are only for sm_90 would spill registers on sm_86.
   - {name: unaligned_16x32x128, family: unaligned, architectures: [sm_*], types: [float16, bfloat16],
      block: [16, 32, 128], wave: [16, 8], blocks_per_sm: 4}
   - {name: unaligned_16x64x32, family: unaligned, architectures: [sm_*], types: [float16, bfloat16],

@@ -5,9 +5,9 @@
 #include <stdexcept>
 #include <unordered_map>
 
-#include "plan/cost_model.h"
 #include "plan/passes.h"
 #include "plan/planner.h"
+#include "plan/vendor.h"
 
 namespace tilegemm::detail {
 namespace {

@@ -191,6 +191,11 @@ class Model {
            (operand.varies_inner ? plan_.slice.inner : 1);
   }
 
+  double operand_bytes(bool of_a) const {
+    return of_a ? elements(s_.a, m_) * element_bytes(plan_.a)
+                : elements(s_.b, n_) * element_bytes(plan_.b);
+  }
+
   double pack() const {
     const auto copy = [&](const OperandSignature& operand, const Feed& feed, double extent) {
       if (!feed.packed) return 0.0;
@@ -215,8 +220,7 @@ class Model {
   // Of the GEMM kernel, if it read and wrote everything once.
   double traffic() const {
     const double results = matrices_ * m_ * n_;
-    const double operands =
-        elements(s_.a, m_) * element_bytes(plan_.a) + elements(s_.b, n_) * element_bytes(plan_.b);
+    const double operands = operand_bytes(true) + operand_bytes(false);
     if (plan_.reduces) {
       return memory(operands, kReadShare) +
              memory(results * splits_ * result_bytes_, kPartialsShare);
@@ -305,10 +309,8 @@ class Model {
 
   // The L2 cache has two halves. A line that is read from both must be copied to the other.
   double crossing(bool of_a) const {
-    const double bytes = of_a ? elements(s_.a, m_) * element_bytes(plan_.a)
-                              : elements(s_.b, n_) * element_bytes(plan_.b);
     const double places = readers(of_a) / (choice_.cluster_size() > 1 ? 1 : neighbours(of_a));
-    return memory(bytes, 1) * kCrossingFactor * (1 - std::exp2(1 - places));
+    return memory(operand_bytes(of_a), 1) * kCrossingFactor * (1 - std::exp2(1 - places));
   }
 
   // Of the loads of lines that end within a sector.
@@ -408,7 +410,7 @@ class Model {
     return launch + epilogue +
            longest((rounds - 1) * pace + loop,
                    traffic() + crossing(true) + crossing(false) +
-                       partial_sectors(s_.d_column_major ? 32 : run_bytes()),
+                       partial_sectors(s_.d_column_major ? kSectorBytes : run_bytes()),
                    cache_traffic(requested * line_bytes + stored / std::max(1.0, steps_)) +
                        column_sectors(),
                    cut_lines(true) + cut_lines(false));
@@ -535,35 +537,6 @@ class Model {
 
 double predict_microseconds(const Plan& plan, const Device& device) {
   return Model(plan, device).clocks() / (1000 * device.gigahertz);
-}
-
-// Only where cuBLAS has a known weakness, and timings on an H100 show a clear margin. Elsewhere the
-// two are too close for a model to tell, and `tune` can.
-bool predicts_win(const Plan& plan, const Device& device) {
-  if (device.architecture != "sm_90") return false;
-  const Signature& s = plan.signature;
-  const Tile& tile = *plan.choice.tile;
-  const bool is_16_bit = size_of(s.type) == 2;
-  const bool is_aligned = s.a.regular && s.b.regular && s.d_aligned;
-  const bool is_long = plan.microseconds >= 25;
-  const int64_t shorter_side = std::min(s.m, s.n), longer_side = std::max(s.m, s.n);
-
-  // It gives each matrix of a batch a whole block.
-  if (tile.family == Family::kSmall) {
-    return s.outer * s.inner >= 256 && longer_side <= (is_16_bit && is_aligned ? 32 : 16) &&
-           s.k <= 64 && size_of(s.type) <= 4;
-  }
-  // It multiplies accurate float32 on FMA units.
-  if (tile.math == Math::kSplit) return is_long && shorter_side >= 64 && s.k >= 64;
-  if (!is_16_bit || tile.family != Family::kWgmma || s.k < 256) return false;
-  // It has no Hopper kernel for unaligned rows. On a narrow product its older ones keep up, as long
-  // as they can move pairs of elements.
-  const int64_t a_line = s.a.major == Major::kK ? s.k : s.m,
-                b_line = s.b.major == Major::kK ? s.k : s.n;
-  const bool has_odd_lines = (a_line | b_line | (s.d_column_major ? s.m : s.n)) % 2;
-  if (!is_aligned) return shorter_side >= 128 || (is_long && has_odd_lines);
-  // PyTorch copies c to the result first.
-  return s.c_bytes && !s.in_place && s.k <= 1024 && is_long;
 }
 
 }  // namespace tilegemm::detail

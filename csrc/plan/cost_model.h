@@ -7,7 +7,4 @@ namespace tilegemm::detail {
 
 double predict_microseconds(const Plan&, const Device&);
 
-// Whether the vendor's library is expected to be slower than this plan.
-bool predicts_win(const Plan&, const Device&);
-
 }  // namespace tilegemm::detail
