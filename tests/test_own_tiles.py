@@ -5,7 +5,8 @@ import subprocess
 import sys
 
 import pytest
-import torch
+
+from torch_tilegemm._build import targets
 
 # A warpgroup has two rows of slabs, and each row ends within a group of activated values.
 TALL_AND_NARROW = """
@@ -34,7 +35,7 @@ for tile in ("tall_16", "tall_48"):
 
 @pytest.mark.gpu
 def test_a_tall_narrow_tile_activates_each_value_once(tmp_path):
-    if torch.cuda.get_device_capability() != (9, 0):
+    if targets.of_device(0) != "sm_90":
         pytest.skip("needs Hopper")
     (spec := tmp_path / "tall.yaml").write_text(TALL_AND_NARROW)
     folders = f"{tmp_path}{os.pathsep}{os.environ.get('TILEGEMM_LIBRARIES', '')}"

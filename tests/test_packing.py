@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from torch_tilegemm import explain, gemm
+from torch_tilegemm._build import targets
 
 SOURCES = {
     "misaligned": lambda x: torch.cat([x[:, :1], x], 1)[:, 1:],
@@ -24,7 +25,7 @@ SOURCES = {
     ],
 )
 def test_nothing_after_a_packed_row_is_summed(source, dtype, tile, precision):
-    if torch.cuda.get_device_capability() != (9, 0):
+    if targets.of_device(0) != "sm_90":
         pytest.skip("needs Hopper")
     for k in range(65, 96, 2):
         a, b = (torch.randint(1, 3, (rows, k), device="cuda").to(dtype) for rows in (3, 5))

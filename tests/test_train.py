@@ -7,7 +7,8 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
+
+from torch_tilegemm._build import targets
 
 TRAIN = str(Path(__file__).parents[1] / "examples" / "train.py")
 NO_GPU = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
@@ -36,5 +37,5 @@ def test_on_two_processes():
 def test_on_the_gpu():
     counts = train()
     assert not [name for name in counts if "not ours" in name]
-    if torch.cuda.get_device_capability() == (9, 0) and not torch.version.hip:
+    if targets.of_device(0) == "sm_90":
         assert sum(n for name, n in counts.items() if name.startswith("wgmma")) == 3 * (6 * 4 + 1)

@@ -9,6 +9,7 @@ import torch
 import torch_tilegemm
 from torch_tilegemm import _plans, _routing, disable, enable, enabled, explain, report
 from torch_tilegemm._bench import shapes
+from torch_tilegemm._build import targets
 
 from .data import assert_same, integers, normal
 
@@ -232,7 +233,7 @@ def test_an_unmodified_model_trains_on_our_kernels(kernel_device, compiled):
     ],
 )
 def test_hopper_routes_only_clear_wins(m, n, k, dtype, wins):
-    if torch.version.hip or torch.cuda.get_device_capability() != (9, 0):
+    if targets.of_device(0) != "sm_90":
         pytest.skip("the cost model decides only on sm_90")
     a, b = (torch.zeros(rows, k, dtype=dtype, device="cuda") for rows in (m, n))
     with enabled():
