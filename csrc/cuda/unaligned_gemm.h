@@ -2,6 +2,9 @@
 //
 // Such a product is over in a few microseconds, and packing an operand would double that. So lanes
 // move single elements, in and out, and many short-lived waves hide each other's latency.
+//
+// Where rows start on 4 bytes, lanes can move pairs. That is enough for cp.async, so a tile with
+// several stages loads pairs, and keeps up with memory over a long K too.
 #pragma once
 
 #include "kernels/operands.h"
@@ -14,6 +17,7 @@ namespace tilegemm::detail {
 struct UnalignedLaunch {
   Launch launch;
   bool only_rounds;  // d is the sum and perhaps a bias, and both are contiguous along a row.
+  bool stores_pairs;
 };
 
 template <class Config>
@@ -26,6 +30,7 @@ struct UnalignedKernel {
   static constexpr int kBlockM = Config::kBlockM;
   static constexpr int kBlockN = Config::kBlockN;
   static constexpr int kBlockK = Config::kBlockK;
+  static constexpr int kStages = Config::kStages;
   static constexpr int kPadding = 8;  // Elements after a line, to put the next in other banks.
 
   template <class T>
@@ -33,11 +38,12 @@ struct UnalignedKernel {
   using Sums = typename TilingOf<Half>::C;
 
   // A wave's lanes lie side by side in a line. A thread then needs one address for each line.
-  template <int kLines, int kLength, int kAcross = smaller(kLength, int{arch::kWaveSize}),
+  template <int kLines, int kLength, int kWidth,
+            int kAcross = smaller(kLength / kWidth, int{arch::kWaveSize}),
             int kDown = kThreads / kAcross>
-  using ByElements =
-      Distribution<Axis<Register<kLines / kDown, kLength / kAcross>, Thread<kDown, kAcross>>,
-                   Axis<Register<kLength / kAcross>, Thread<kAcross>>>;
+  using SideBySide = Distribution<
+      Axis<Register<kLines / kDown, kLength / kAcross>, Thread<kDown, kAcross>>,
+      Axis<Register<kLength / kWidth / kAcross, kWidth>, Thread<kAcross>, Register<kWidth>>>;
 
   // A tile of an operand on its way to shared memory, where it keeps its own order.
   template <class T, int kExtent, Major kMajor>
@@ -45,7 +51,7 @@ struct UnalignedKernel {
     static constexpr bool kAlongK = kMajor == Major::kK;
     static constexpr int kLines = kAlongK ? kExtent : kBlockK;
     static constexpr int kLength = kAlongK ? kBlockK : kExtent;
-    using Copy = ByElements<kLines, kLength>;
+    using Copy = SideBySide<kLines, kLength, kStages == 1 ? 1 : 2>;
 
    public:
     using Tile = SharedTile<T, StoredLayout<kMajor, kExtent, kBlockK, kPadding>>;
@@ -64,13 +70,8 @@ struct UnalignedKernel {
     // What lies outside the panel becomes zero.
     TILEGEMM_DEVICE void load_next() {
       TILEGEMM_UNROLL
-      for (int i = 0; i < Copy::kRegisters; ++i) {
-        const auto [line, along] = Copy::step(i);
-        const bool is_inside = line < (along < length_ ? lines_ : 0);
-        elements_[i] = is_inside ? next_[int64_t{line} * line_stride_ + along] : 0;
-      }
-      next_ += int64_t{kBlockK} * (kAlongK ? 1 : line_stride_);
-      (kAlongK ? length_ : lines_) -= kBlockK;
+      for (int i = 0; i < Copy::kRegisters; ++i) elements_[i] = is_inside(i) ? *source(i) : 0;
+      advance();
     }
 
     TILEGEMM_DEVICE void put(Tile& tile) const {
@@ -79,7 +80,32 @@ struct UnalignedKernel {
       for (int i = 0; i < Copy::kRegisters; ++i) mine(i) = bit_cast<T>(uint16_t(elements_[i]));
     }
 
+    // Both in one, for pairs. A line of odd length has been packed, and so a zero follows it.
+    TILEGEMM_DEVICE void copy_next(Tile& tile) {
+      const auto mine = partition<Oriented<kMajor, Copy>>(tile.view(), this_thread());
+      TILEGEMM_UNROLL
+      for (int i = 0; i < Copy::kRegisters; i += 2) {
+        arch::copy_async<4>(&mine(i), source(i), is_inside(i) ? 4 : 0);
+      }
+      advance();
+    }
+
    private:
+    TILEGEMM_DEVICE bool is_inside(int i) const {
+      const auto [line, along] = Copy::step(i);
+      return line < (along < length_ ? lines_ : 0);
+    }
+
+    TILEGEMM_DEVICE const uint16_t* source(int i) const {
+      const auto [line, along] = Copy::step(i);
+      return next_ + int64_t{line} * line_stride_ + along;
+    }
+
+    TILEGEMM_DEVICE void advance() {
+      next_ += int64_t{kBlockK} * (kAlongK ? 1 : line_stride_);
+      (kAlongK ? length_ : lines_) -= kBlockK;
+    }
+
     // The first few tiles, a cache line for each thread.
     TILEGEMM_DEVICE void prefetch() const {
       constexpr int kPiece = 128 / sizeof(T);
@@ -110,17 +136,9 @@ struct UnalignedKernel {
       typename A::Tile a;
       typename B::Tile b;
     };
-    static_assert(sizeof(Stage) <= kSharedBytes);
-    Stage& stage = *reinterpret_cast<Stage*>(arch::shared_memory());
-
-    arch::wait_for_prior_kernel();
-    arch::allow_next_kernel();
-    a.load_next(), b.load_next();
-    TILEGEMM_NO_UNROLL
-    for (int left = item.k_end - item.k_begin; left > 0; left -= kBlockK) {
-      a.put(stage.a), b.put(stage.b);
-      if (left > kBlockK) a.load_next(), b.load_next();
-      arch::sync_block();
+    static_assert(kStages * sizeof(Stage) <= kSharedBytes);
+    Stage* const stages = reinterpret_cast<Stage*>(arch::shared_memory());
+    const auto multiply = [&](Stage& stage) TILEGEMM_INLINE_LAMBDA {
       TILEGEMM_UNROLL
       for (int step = 0; step < kBlockK / kStepK; ++step) {
         typename Tiling::A a_fragment;
@@ -129,13 +147,38 @@ struct UnalignedKernel {
         load_operand(b_fragment, tile<kBlockN, kStepK>(stage.b.view(), 0, step));
         Tiling::multiply_add(sums, a_fragment, b_fragment);
       }
-      arch::sync_block();
+    };
+
+    arch::wait_for_prior_kernel();
+    arch::allow_next_kernel();
+    const int depth = item.k_end - item.k_begin;
+    if constexpr (kStages == 1) {
+      a.load_next(), b.load_next();
+      TILEGEMM_NO_UNROLL
+      for (int left = depth; left > 0; left -= kBlockK) {
+        a.put(stages->a), b.put(stages->b);
+        if (left > kBlockK) a.load_next(), b.load_next();
+        arch::sync_block();
+        multiply(*stages);
+        arch::sync_block();
+      }
+    } else {
+      constexpr int kAhead = (kStages - 1) * kBlockK;
+      Stage* oldest = stages;
+      TILEGEMM_NO_UNROLL
+      for (int k = -kAhead; k < depth; k += kBlockK) {
+        if (k + kAhead < depth) a.copy_next(oldest->a), b.copy_next(oldest->b);
+        arch::commit_copies();
+        if (++oldest == stages + kStages) oldest = stages;
+        if (k >= 0) multiply(*oldest);
+        arch::wait_for_copies<kStages - 2>();
+        arch::sync_block();
+      }
     }
   }
 
-  using Results = RegisterTile<float, ByElements<kBlockM, kBlockN>>;
-
   // The short way out, for a result whose rows are contiguous.
+  template <int kWidth>
   static TILEGEMM_DEVICE void round_and_store(const Launch& launch, const WorkItem& item,
                                               const Sums& sums) {
     using Staged = SharedTile<float, RowMajor<kBlockM, kBlockN, kBlockN + kPadding>>;
@@ -143,7 +186,7 @@ struct UnalignedKernel {
     const auto staged = reinterpret_cast<Staged*>(arch::shared_memory())->view();
     store(sums, staged);
     arch::sync_block();
-    Results results;
+    RegisterTile<float, SideBySide<kBlockM, kBlockN, kWidth>> results;
     load(results, staged);
 
     const Matrix &bias = launch.epilogue.bias, &d = launch.epilogue.d;
@@ -153,15 +196,15 @@ struct UnalignedKernel {
       });
     }
     with_type<float, Types::kUsual>(d.type, [&](auto stored) TILEGEMM_INLINE_LAMBDA {
-      store_rows(origin<decltype(stored)>(d, item) + item.split * launch.split_stride +
-                     item.row * d.row_stride + item.column,
-                 d.row_stride, item, results);
+      store_rows<kWidth>(origin<decltype(stored)>(d, item) + item.split * launch.split_stride +
+                             item.row * d.row_stride + item.column,
+                         d.row_stride, item, results);
     });
   }
 
-  template <class T>
-  static TILEGEMM_DEVICE void add_bias(const T* bias, int columns, Results& results) {
-    using Copy = typename Results::Distribution;
+  template <class T, class Copy>
+  static TILEGEMM_DEVICE void add_bias(const T* bias, int columns,
+                                       RegisterTile<float, Copy>& results) {
     const int first = Copy::origin(this_thread()).column;
     TILEGEMM_UNROLL
     for (int i = 0; i < Copy::kRegisters; ++i) {
@@ -169,18 +212,18 @@ struct UnalignedKernel {
     }
   }
 
-  template <class T>
+  template <int kWidth, class T, class Copy>
   static TILEGEMM_DEVICE void store_rows(T* corner, int64_t row_stride, const WorkItem& item,
-                                         const Results& results) {
-    using Copy = typename Results::Distribution;
+                                         const RegisterTile<float, Copy>& results) {
     const Coordinate start = Copy::origin(this_thread());
     T* row = corner + start.row * row_stride + start.column;
     TILEGEMM_UNROLL
-    for (int i = 0; i < Copy::kRegisters; ++i) {
+    for (int i = 0; i < Copy::kRegisters; i += kWidth) {
       const Coordinate step = Copy::step(i);
       if (i > 0 && step.column == 0) row += (step.row - Copy::step(i - 1).row) * row_stride;
       const int rows = step.column < item.columns - start.column ? item.rows - start.row : 0;
-      if (step.row < rows) row[step.column] = convert<T>(results[i]);
+      if (step.row < rows)
+        store_vector(row + step.column, convert_each<T>(get_run<kWidth>(results, i)));
     }
   }
 
@@ -207,8 +250,9 @@ struct UnalignedKernel {
                              : main_loop<T, kMN, kMN>(launch, item, sums);
       }
     });
-    params.only_rounds ? round_and_store(launch, item, sums)
-                       : finish_tile<kThreads, kSharedBytes>(launch, item, sums);
+    if (!params.only_rounds) return finish_tile<kThreads, kSharedBytes>(launch, item, sums);
+    params.stores_pairs ? round_and_store<2>(launch, item, sums)
+                        : round_and_store<1>(launch, item, sums);
   }
 };
 
@@ -218,8 +262,9 @@ void launch_unaligned(const Launch& launch, const Stream& stream) {
   if (epilogue.bias.column_stride == 1 && epilogue.bias.row_stride == 0) epilogue.bias = {};
   const bool only_rounds =
       is_plain(epilogue) && is_one(epilogue.alpha) && epilogue.d.column_stride == 1;
-  launch_kernel<UnalignedKernel<Config>>(launch.blocks, stream,
-                                         UnalignedLaunch{launch, only_rounds});
+  launch_kernel<UnalignedKernel<Config>>(
+      launch.blocks, stream,
+      UnalignedLaunch{launch, only_rounds, has_rows_of_pairs(epilogue.d, launch.n)});
 }
 
 }  // namespace tilegemm::detail

@@ -41,7 +41,7 @@ struct Realign {
   static constexpr int kBlocksPerSm = 6;
 
   static TILEGEMM_HOST_DEVICE int64_t row_chunks(const PackJob& pack) {
-    return ceil_div(pack.columns * size_of(pack.target.type), kSectorBytes) * (kSectorBytes / 16);
+    return padded_columns(pack) * size_of(pack.target.type) / 16;
   }
 
   static int64_t threads(const PackJob& pack) {

@@ -70,6 +70,13 @@ TILEGEMM_HOST_DEVICE bool has_aligned_lines(const Matrix& matrix) {
   return (reinterpret_cast<uintptr_t>(matrix.data) | strides * size_of(matrix.type)) % 16 == 0;
 }
 
+// Whether rows of `length` elements are made of whole, aligned pairs.
+inline bool has_rows_of_pairs(const Matrix& matrix, int64_t length) {
+  const int64_t first = reinterpret_cast<intptr_t>(matrix.data) / size_of(matrix.type);
+  return matrix.column_stride == 1 &&
+         (first | length | matrix.row_stride | matrix.outer_stride | matrix.inner_stride) % 2 == 0;
+}
+
 // Which axis of an operand is contiguous: K, or the operand's other one (M for a, N for b).
 enum class Major : uint8_t { kK, kMN };
 
@@ -196,6 +203,8 @@ struct Tile {
   bool realigns;
   int store_run_bytes;  // Of a row of an unaligned result, that leave together.
   void (*launch)(const Launch&, const Stream&);
+
+  bool loads_pairs() const { return family == Family::kUnaligned && stages > 1; }
 };
 
 // Defined by the generated table.

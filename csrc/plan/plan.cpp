@@ -39,7 +39,8 @@ Feed feed_of(const OperandSignature& operand, const Signature& signature, const 
   }
 
   const bool realigns = tile.realigns && operand.contiguous && !signature.grouped() &&
-                        choice.cluster_m * choice.cluster_n == 1;
+                        choice.cluster_m * choice.cluster_n == 1 &&
+                        (operand.paired || !tile.loads_pairs());
   const bool in_chunks = operand.regular && tile.family != Family::kUnaligned;
   const bool loadable = takes_any_strides || ((in_chunks || realigns) && operand.major == major);
   const bool direct = loadable && operand.resolved && operand.type == type && !splits;

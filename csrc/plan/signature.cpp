@@ -27,6 +27,8 @@ OperandSignature operand_signature(const Matrix& matrix, int64_t extent, int64_t
   return {.type = matrix.type,
           .major = mn_major ? Major::kMN : Major::kK,
           .contiguous = is_dense && (mn_major ? k_stride : mn_stride) <= INT32_MAX,
+          .paired = mn_major ? has_rows_of_pairs(transposed(matrix), extent)
+                             : has_rows_of_pairs(matrix, k),
           .regular = k_regular || mn_regular,
           .resolved = is_resolved(matrix),
           .varies_outer = matrix.outer_stride != 0,
@@ -38,8 +40,8 @@ std::string to_key(const OperandSignature& operand) {
          (operand.regular      ? ""
           : operand.contiguous ? ",unaligned"
                                : ",strided") +
-         (operand.resolved ? "" : ",transformed") + (operand.varies_outer ? ",outer" : "") +
-         (operand.varies_inner ? ",inner" : "");
+         (operand.paired ? ",paired" : "") + (operand.resolved ? "" : ",transformed") +
+         (operand.varies_outer ? ",outer" : "") + (operand.varies_inner ? ",inner" : "");
 }
 
 }  // namespace

@@ -23,6 +23,7 @@ struct OperandSignature {
   DType type;
   Major major;
   bool contiguous;  // Along `major`, in lines whose stride fits 32 bits.
+  bool paired;      // Those lines are made of whole, aligned pairs of elements.
   bool regular;     // A tensor-core kernel can load it where it is, along `major`.
   bool resolved;    // No transform or lazy bit.
   bool varies_outer;
@@ -53,7 +54,6 @@ struct Signature {
   bool has_scales;
   bool has_alpha;
   Transform activation;
-  uint16_t unused = 0;
 
   bool operator==(const Signature&) const = default;
   bool grouped() const { return group_axis != Groups::Axis::kNone; }

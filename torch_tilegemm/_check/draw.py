@@ -153,14 +153,14 @@ class _Draw:
         if self.one_in(60):
             return 0
         edges = [block, block + 1, max(1, block - 1), block + 8, block // 2 + 3, 2 * block + 1]
-        return self.pick([1, 2, 3, 8, 13, 24, 37, *edges, *edges])
+        return self.pick([1, 2, 3, 8, 13, 24, 37, block + 2, *edges, *edges])
 
     def depth(self, block: int, large: bool) -> int:
         """Often more steps than any tile has stages, so that each buffer is used again."""
         if self.one_in(30):
             return 0
         steps = self.pick([0, 0, 1, 1, 2, 3, 5, 9, *([17] if large else [])])
-        return max(1, steps * block + self.pick([1, 0, -1, 0, 3, 8, 16, block // 2 + 1]))
+        return max(1, steps * block + self.pick([1, 0, -1, 0, 2, 3, 8, 16, block // 2 + 1]))
 
     def batch(self, many: bool) -> tuple[int, ...]:
         if many and not self.one_in(3):
@@ -179,19 +179,19 @@ class _Draw:
     def view(self, dtype: torch.dtype, size: tuple[int, ...], writable: bool = False) -> View:
         """Mostly aligned, padded rows: nothing else reaches every kernel unpacked."""
         kind = self.pick(
-            ["aligned"] * 9 + ["dense"] * 3 + ["padded", "shifted", "stepped", "expanded"]
+            ["aligned"] * 9 + ["dense"] * 3 + ["even", "padded", "shifted", "stepped", "expanded"]
         )
         order = list(reversed(range(len(size))))  # Fastest axis first.
         if len(size) >= 2 and self.one_in(2):
             order[:2] = order[1::-1]
         if len(size) >= 3 and self.one_in(6):  # As attention's heads lie within the rows.
             order[1:3] = order[2:0:-1]
-        chunk = 16 // dtype.itemsize
+        chunk = 2 if kind == "even" else 16 // dtype.itemsize
         stride, step = [0] * len(size), self.pick([2, 3]) if kind == "stepped" else 1
         for axis in order:
             stride[axis] = step
             step *= max(1, size[axis])
-            if kind in ("aligned", "shifted"):
+            if kind in ("aligned", "even", "shifted"):
                 step = (-(-step // chunk) + self.pick([0, 1])) * chunk
             elif kind == "padded":
                 step += self.pick([1, 2, 5])

@@ -1,4 +1,4 @@
-"""The mma.sync kernel that moves single elements, for small products with unaligned rows."""
+"""The mma.sync kernel that moves elements or pairs, for small products with unaligned rows."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ class UnalignedTile(Tile):
     family = "unaligned"
     header = "cuda/unaligned_gemm.h"
     launcher = "launch_unaligned"
-    keys = ("wave", "blocks_per_sm")
+    keys = ("wave", "stages", "blocks_per_sm")
     allowed_types = ("float16", "bfloat16")
 
     wave: tuple[int, int]
@@ -29,6 +29,7 @@ class UnalignedTile(Tile):
     def read(cls, entry: Value, patterns: Mapping[str, Pattern]) -> dict[str, Any]:
         return {
             "wave": entry["wave"].integers("mn"),
+            "stages": read_integer(entry, "stages", 1, 8),
             "blocks_per_sm": read_integer(entry, "blocks_per_sm", 1, 16),
         }
 
@@ -64,11 +65,14 @@ class UnalignedTile(Tile):
         """For both operands in either order, and later for a float32 result."""
         m, n, k = self.block
         operands = sum(extent * k + max(extent, k) * _PADDING for extent in (m, n))
-        return max(operands * self.element_bytes, m * (n + _PADDING) * 4)
+        return max(self.stages * operands * self.element_bytes, m * (n + _PADDING) * 4)
 
     @property
     def _copies(self) -> list[tuple[int, int]]:
-        return [self.block[:2], *(shape for _, _, shape in self.stored_shapes())]
+        """Lines, and accesses in a line. With more than one stage, operands arrive in pairs."""
+        width = min(self.stages, 2)
+        operands = [(lines, length // width) for _, _, (lines, length) in self.stored_shapes()]
+        return [self.block[:2], *operands]
 
     def members(self) -> list[str]:
         return constants(kWavesM=self.waves[0], kWavesN=self.waves[1])
