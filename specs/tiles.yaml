@@ -362,14 +362,10 @@ tiles:
      block: [64, 128, 32], wave: [32, 32], blocks_per_sm: 2}
 
   # The same on pairs of elements, where rows start on 4 bytes.
-  - {name: paired_32x32x64, family: unaligned, architectures: [sm_*], types: [float16, bfloat16],
-     block: [32, 32, 64], wave: [16, 16], stages: 4, blocks_per_sm: 4}
   - {name: paired_32x64x64, family: unaligned, architectures: [sm_*], types: [float16, bfloat16],
      block: [32, 64, 64], wave: [16, 16], stages: 4, blocks_per_sm: 3}
   - {name: paired_64x32x64, family: unaligned, architectures: [sm_*], types: [float16, bfloat16],
      block: [64, 32, 64], wave: [16, 16], stages: 4, blocks_per_sm: 3}
-  - {name: paired_64x64x32, family: unaligned, architectures: [sm_*], types: [float16, bfloat16],
-     block: [64, 64, 32], wave: [32, 16], stages: 4, blocks_per_sm: 4}
   - {name: paired_64x64x64, family: unaligned, architectures: [sm_*], types: [float16, bfloat16],
      block: [64, 64, 64], wave: [32, 16], stages: 3, blocks_per_sm: 3}
   - {name: paired_128x64x32, family: unaligned, architectures: [sm_*], types: [float16, bfloat16],
@@ -378,10 +374,6 @@ tiles:
      block: [64, 128, 32], wave: [32, 32], stages: 4, blocks_per_sm: 2}
   - {name: paired_128x128x32, family: unaligned, architectures: [sm_*], types: [float16, bfloat16],
      block: [128, 128, 32], wave: [64, 32], stages: 4, blocks_per_sm: 2}
-  - {name: paired_32x128x32, family: unaligned, architectures: [sm_*], types: [float16, bfloat16],
-     block: [32, 128, 32], wave: [16, 32], stages: 4, blocks_per_sm: 3}
-  - {name: paired_128x32x32, family: unaligned, architectures: [sm_*], types: [float16, bfloat16],
-     block: [128, 32, 32], wave: [32, 16], stages: 4, blocks_per_sm: 3}
   - {name: paired_32x32x128, family: unaligned, architectures: [sm_*], types: [float16, bfloat16],
      block: [32, 32, 128], wave: [16, 8], stages: 4, blocks_per_sm: 2}
 

@@ -29,28 +29,34 @@ class WgmmaConsumer {
     const int lane = sm90::fresh_lane_index();
     releases_ = (place.blocks_in_row(launch_) | place.blocks_in_column(launch_)) >> lane & 1;
     first_empty_ = sm90::address_in_block(Layout::empty(0).address, releases_ ? lane : 0);
+
+    // The blocks of a cluster that splits K share the warps' rows among them. Warps that have one
+    // scheduler go to different blocks.
+    const uint32_t turn = warp % kWarpgroupWarps * Layout::kConsumers + consumer_;
+    finishes_rows_ =
+        Layout::kPingpong || launch_.cluster_k == 1 || turn % launch_.cluster_k == place.k;
   }
 
   TILEGEMM_DEVICE void run() {
     Sums sums = {};  // Out here, or ptxas keeps a second set for the first wgmma to overwrite.
     typename Layout::Slot slot;
-    arch::wait_for_prior_kernel();
-    for (uint32_t count = 0;; ++count, slot.advance()) {
+    uint32_t count = 0;
+    // While the first stage is on its way, a rehearsal of the epilogue fetches its instructions and
+    // arguments. They must be the very same ones, so it is a turn of this loop.
+    for (bool rehearses = epilogue_.has_time_to_rehearse();; rehearses = false) {
       const Task& task = Layout::await_task(slot);
       const int steps = sm90::uniform(task.steps);
       if (steps == kNoMoreTasks) break;
 
-      if (Layout::kPingpong && count % 2 != consumer_) {
+      if (Layout::kPingpong && count % 2 != consumer_ && !rehearses) {
         position_.skip(steps);
       } else {
-        if (finishes_rows()) epilogue_.start_fetching_c(task);
-        if (Layout::kPingpong && count > 0) Layout::turn(consumer_).wait((count - 1) / 2 % 2);
-        multiply(task, steps, sums);
-        if (!Layout::kPingpong && launch_.cluster_k > 1) add_up_splits(task, sums);
-        if (launch_.epilogue.bias.data) Layout::bias_ready(count).wait(count / 2 % 2);
-        if (finishes_rows()) epilogue_.finish(task, Layout::bias(count), sums);
+        if (!rehearses) prepare(task, steps, count, sums);
+        if (finishes_rows_) epilogue_.finish(task, Layout::bias(count), sums, rehearses);
       }
+      if (rehearses) continue;
       Layout::finish_task(slot);
+      ++count, slot.advance();
     }
     // Shared memory must last until TMA and the cluster have read it.
     epilogue_.drain();
@@ -58,9 +64,14 @@ class WgmmaConsumer {
   }
 
  private:
-  // The blocks of a cluster that splits K share the warps' rows among them.
-  TILEGEMM_DEVICE bool finishes_rows() const {
-    return Layout::kPingpong || launch_.cluster_k == 1 || warp_ % launch_.cluster_k == place_.k;
+  // All that the epilogue needs: c, the sums and the bias.
+  TILEGEMM_DEVICE void prepare(const Task& task, int steps, uint32_t count, Sums& sums) {
+    arch::wait_for_prior_kernel();
+    if (finishes_rows_) epilogue_.start_fetching_c(task);
+    if (Layout::kPingpong && count > 0) Layout::turn(consumer_).wait((count - 1) / 2 % 2);
+    multiply(task, steps, sums);
+    if (!Layout::kPingpong && launch_.cluster_k > 1) add_up_splits(task, sums);
+    if (launch_.epilogue.bias.data) Layout::bias_ready(count).wait(count / 2 % 2);
   }
 
   TILEGEMM_DEVICE void multiply(const Task& task, int steps, Sums& sums) {
@@ -227,7 +238,7 @@ class WgmmaConsumer {
     sm90::arrive_at_cluster();
     sm90::wait_for_cluster();
 
-    if (finishes_rows()) {
+    if (finishes_rows_) {
       TILEGEMM_NO_UNROLL
       for (int distance = 1; distance < launch_.cluster_k; ++distance) {
         const int split =
@@ -266,6 +277,7 @@ class WgmmaConsumer {
   const int first_row_;  // Of the warpgroup, in the tile.
   WgmmaEpilogue<Layout> epilogue_;
   typename Layout::Position position_;
+  bool finishes_rows_;
   bool releases_;
   uint32_t first_empty_;
 };

@@ -21,6 +21,7 @@ class WgmmaEpilogue {
   using Sums = typename Layout::Sums;
   static constexpr int kFragment = Layout::kBlockN / 2;
   static constexpr int kBuffers = Layout::kSlabBuffers;
+  static constexpr bool kHasShortWay = Layout::kElementBytes == 2 && !Layout::kSplits;
   template <class Value>
   using Values = Array<Value, Sums::kSize>;
 
@@ -44,13 +45,19 @@ class WgmmaEpilogue {
                                                             : fill_buffers(float{});
   }
 
-  TILEGEMM_DEVICE void finish(const Task& task, const float* bias, Sums& sums) {
+  // A longer epilogue would hold up the main loop.
+  TILEGEMM_DEVICE bool has_time_to_rehearse() const {
+    return kHasShortWay && Sums::kSize <= 48 && params_.skips_formula &&
+           params_.launch.epilogue.activation == Transform::kNone;
+  }
+
+  TILEGEMM_DEVICE void finish(const Task& task, const float* bias, Sums& sums, bool rehearses) {
     const Epilogue& epilogue = params_.launch.epilogue;
     share_ = WarpShare::of(task, first_row_);
     bias_ = bias;
     if (share_.rows <= 0 || share_.columns <= 0) return;
-    if constexpr (Layout::kElementBytes == 2 && !Layout::kSplits) {
-      if (params_.skips_formula) return take_short_way(sums);
+    if constexpr (kHasShortWay) {
+      if (params_.skips_formula) return take_short_way(sums, rehearses);
     }
     const bool blank = sm90::uniform(task.blank);
     if constexpr (std::is_integral_v<typename Layout::Sum>) {
@@ -106,9 +113,10 @@ class WgmmaEpilogue {
 
  private:
   // The usual way out. The formula's branches would cost a small product a tenth of its time.
-  TILEGEMM_DEVICE void take_short_way(Sums& sums) {
+  TILEGEMM_DEVICE void take_short_way(Sums& sums, bool rehearses) {
     const Epilogue& epilogue = params_.launch.epilogue;
-    if (epilogue.bias.data) add_bias(sums, epilogue.bias);
+    if (rehearses) share_.split = params_.launch.splits;  // Past the end: TMA stores nothing.
+    if (epilogue.bias.data && !rehearses) add_bias(sums, epilogue.bias);
     if (epilogue.activation != Transform::kNone) return activate_and_store(sums);
     writer_.store_rounded(share_, sums);
   }

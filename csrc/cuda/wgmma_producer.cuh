@@ -32,6 +32,8 @@ struct WgmmaProducer {
     constexpr bool kAlongK = kMajor == Major::kK;
     constexpr int kBoxes = kAlongK ? 1 : Operand::kSpans;
     const OperandLoad& load = kIsA ? params.a : params.b;
+    const uint64_t policy =
+        sm90::cache_policy(kIsA ? params.launch.streams_a : params.launch.streams_b);
     const int first_line = part * load.part_lines;
     const uint32_t first_stage =
         Layout::address(Operand::kOffset + first_line * Operand::template kLineBytes<kMajor>);
@@ -69,8 +71,8 @@ struct WgmmaProducer {
                 stage + plane * Operand::kPlaneBytes + box * Operand::kSpanBytes;
             const Array<int, 5> at = {kAlongK ? k : starts[box], kAlongK ? starts[box] : k, inner,
                                       outer, plane};
-            kShared ? sm90::load_box_to_all(target, &load.map, at, full, sharers)
-                    : sm90::load_box(target, &load.map, at, full);
+            kShared ? sm90::load_box_to_all(target, &load.map, at, full, policy, sharers)
+                    : sm90::load_box(target, &load.map, at, full, policy);
           }
         }
       }

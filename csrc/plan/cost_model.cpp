@@ -70,6 +70,8 @@ constexpr double kValueUnaligned = 19.9;
 constexpr double kUnalignedRun = 75.3;
 constexpr double kValueUnalignedTransposed = 28.2;
 constexpr double kValueOfC = 8.19;
+constexpr double kValueOfTransposedC = 90;
+constexpr double kValueOfUnalignedC = 65;
 constexpr double kValueActivation = 34.2;
 constexpr double kValueBias = 0.918;
 constexpr double kEpilogueCrowding = 0.422;
@@ -114,6 +116,13 @@ constexpr double kLaneMultiply = 0.0086;
 constexpr double kLaneValueStore = 1.67;
 constexpr double kLaneValueFinish = 4.4;
 constexpr double kLaneSerialShare = 1.31;
+constexpr double kPairedStep = 200;
+constexpr double kPairedStart = 400;
+constexpr double kPairedElementLatency = 7;
+constexpr double kPairedElementIssue = 0.5;
+constexpr double kPairedElementLoad = 0.5;
+constexpr double kPairedStoreFactor = 0.7;
+constexpr double kPairedReadFactor = 0.8;
 constexpr double kLaneReadFactor = 0.625;
 
 // The small family.
@@ -350,7 +359,10 @@ class Model {
     }
     if (!plan_.reduces) {
       value = value * s_.outputs + (s_.has_bias + s_.has_scales) * kValueBias +
-              s_.c_bytes / 2 * kValueOfC * (s_.d_column_major || !s_.d_aligned ? 8 : 1) +
+              s_.c_bytes / 2 *
+                  (s_.d_column_major ? kValueOfTransposedC
+                   : s_.d_aligned    ? kValueOfC
+                                     : kValueOfUnalignedC) +
               (s_.activation != Transform::kNone) * kValueActivation;
     }
     const double cluster_sum =
@@ -473,19 +485,26 @@ class Model {
     const double loaded = (rows + columns) * std::min<double>(k_, plan_.split_depth) / threads;
     const double values = tile_.block_m * tile_.block_n / threads;
     const bool finishes = s_.d_column_major || has_formula();
+    const bool pairs = tile_.loads_pairs();
 
     const double prefetched = std::min(steps_, 192.0 / tile_.block_k);
-    const double chain = kLaneStart + steps_ * (kLaneCachedStep + kLaneElementLatency * elements) +
-                         (steps_ - prefetched) * kLaneDistantStep + values * kLaneValueLatency +
-                         finishes * kLaneFinishLatency;
-    const double work =
-        waves * (kLaneWaveStart + loaded * kLaneElementLoad +
-                 steps_ * (elements * kLaneElementIssue + values * tile_.block_k * kLaneMultiply) +
-                 values * (kLaneValueStore + finishes * kLaneValueFinish));
+    const double loop =
+        pairs ? kPairedStart + steps_ * (kPairedStep + kPairedElementLatency * elements)
+              : steps_ * (kLaneCachedStep + kLaneElementLatency * elements) +
+                    (steps_ - prefetched) * kLaneDistantStep;
+    const double chain =
+        kLaneStart + loop + values * kLaneValueLatency + finishes * kLaneFinishLatency;
+    const double loads = loaded * (pairs ? kPairedElementLoad : kLaneElementLoad) +
+                         steps_ * elements * (pairs ? kPairedElementIssue : kLaneElementIssue);
+    const double store = kLaneValueStore * (std::fmod(n_, 2) == 0 ? kPairedStoreFactor : 1) +
+                         finishes * kLaneValueFinish;
+    const double work = waves * (kLaneWaveStart + loads +
+                                 values * (steps_ * tile_.block_k * kLaneMultiply + store));
     const double busiest = std::ceil(clusters_ / device_.multiprocessors) * work;
     return kLaneLaunch + kLaneSerialShare * busiest +
            longest(occupancy().rounds * chain, busiest,
-                   kLaneReadFactor * traffic() + partial_sectors(tile_.block_n * result_bytes_));
+                   (pairs ? kPairedReadFactor : kLaneReadFactor) * traffic() +
+                       partial_sectors(tile_.block_n * result_bytes_));
   }
 
   // Here the block is a thread's or a wave's, and `clusters_` counts those.

@@ -160,6 +160,11 @@ struct Launch {
   // Start only once the GPU is empty. Hopper then puts every eight blocks in one group of
   // multiprocessors, where loads of the same line from the L2 cache are served as one.
   bool placed = false;
+
+  // These are too large to stay in the L2 cache, and the kernel is soon done with each line.
+  bool streams_a = false;
+  bool streams_b = false;
+  bool streams_d = false;
 };
 
 // For a launch whose tiles are counted.

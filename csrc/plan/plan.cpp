@@ -195,6 +195,21 @@ ItemOrder order_in_patches(const Launch& launch, const Tile& tile) {
   return best;
 }
 
+// A smaller matrix may be of use to the next kernel, so it keeps its claim on the cache.
+void mark_streams(Launch& launch, const Device& device) {
+  constexpr uint32_t kMostReaders = 4;  // So few tiles of a row or column all run at once.
+  if (launch.groups.axis != Groups::Axis::kNone) return;
+  const auto is_large = [&](const Matrix& matrix, double rows, double columns) {
+    const bool repeats = (launch.batch.outer > 1 && matrix.outer_stride == 0) ||
+                         (launch.batch.inner > 1 && matrix.inner_stride == 0);
+    const double bytes = rows * columns * launch.batch.count() * size_of(matrix.type);
+    return !repeats && bytes > 0.6 * device.l2_bytes;
+  };
+  launch.streams_a = launch.tiles_n <= kMostReaders && is_large(launch.a, launch.m, launch.k);
+  launch.streams_b = launch.tiles_m <= kMostReaders && is_large(launch.b, launch.k, launch.n);
+  launch.streams_d = is_large(launch.epilogue.d, launch.m, launch.n);
+}
+
 }  // namespace
 
 std::optional<DType> operand_type(const Signature& signature, const Tile& tile) {
@@ -265,6 +280,7 @@ void arrange_tiles(Launch& launch, const Tile& tile, const Device& device) {
   const bool persistent = tile.family == Family::kWgmma && launch.cluster_k == 1;
   if (persistent) clusters = std::min(clusters, resident_clusters(tile, cluster, device));
   launch.blocks = clusters * cluster;
+  mark_streams(launch, device);
 
   if (launch.placed) {
     launch.order = order_in_patches(launch, tile);

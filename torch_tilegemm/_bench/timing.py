@@ -18,7 +18,7 @@ _MIN_ROUNDS, _MAX_ROUNDS = 5, 1000
 
 
 def copies_to_rotate(input_bytes: int, device: torch.device) -> int:
-    """Enough for three times the cache. Inputs too small for that get the cache flushed."""
+    """Enough for three times the cache, or one for each call of a graph."""
     if device.type == "cpu":
         return 1
     return min(math.ceil(3 * _cache_bytes(device) / input_bytes), _MAX_CALLS_PER_GRAPH)
@@ -64,11 +64,10 @@ def median_seconds(
         graphs[name] = _capture(call, list(copies) * math.ceil(laps), pool)
         round_seconds += estimate * calls[name]
 
-    flush = len(copies) == _MAX_CALLS_PER_GRAPH
     events: dict[str, list[tuple[torch.cuda.Event, torch.cuda.Event]]] = {n: [] for n in graphs}
     for name in _turns(list(graphs), 1 + _rounds(budget, round_seconds)):
-        if flush:
-            flush_cache(device)
+        # Even where the copies overflow it: loads that ask to be evicted first leave the rest there.
+        flush_cache(device)
         events[name].append(_timed(graphs[name].replay))
     torch.cuda.synchronize()
     return {
