@@ -376,6 +376,10 @@ tiles:
      block: [128, 128, 32], wave: [64, 32], stages: 4, blocks_per_sm: 2}
   - {name: paired_32x32x128, family: unaligned, architectures: [sm_*], types: [float16, bfloat16],
      block: [32, 32, 128], wave: [16, 8], stages: 4, blocks_per_sm: 2}
+  - {name: paired_64x128x64, family: unaligned, architectures: [sm_*], types: [float16, bfloat16],
+     block: [64, 128, 64], wave: [32, 32], stages: 3, blocks_per_sm: 2}
+  - {name: paired_128x64x64, family: unaligned, architectures: [sm_*], types: [float16, bfloat16],
+     block: [128, 64, 64], wave: [32, 32], stages: 3, blocks_per_sm: 2}
 
   # TMA and wgmma: Hopper.
   - {name: wgmma_128x256, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],

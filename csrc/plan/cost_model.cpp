@@ -12,138 +12,139 @@ namespace tilegemm::detail {
 namespace {
 
 // Any pass. Times are in clocks.
-constexpr double kPassLaunch = 5030;
+constexpr double kPassLaunch = 5090;
 constexpr double kSplitLaunches = 11200;  // Its flags are cleared first, and looked at afterwards.
-constexpr double kPackShare = 1.17;       // These four are of memory's peak. The L2 cache helps.
-constexpr double kReadShare = 0.877;
-constexpr double kWriteShare = 0.878;
-constexpr double kPartialsShare = 0.808;
-constexpr double kSlowPackFactor = 3.89;  // For a transposition, a conversion or a transform.
-constexpr double kPartialSector = 0.015;  // A store to part of a 32-byte sector, on the whole GPU.
-constexpr double kUncachedSector = 0.0372;  // The same, to a result too large for the L2 cache.
-constexpr double kCacheBytesPerClock = 40;  // For each multiprocessor, when all are loading.
-constexpr double kReduceLaunch = 4640;
-constexpr double kPartialLatency = 17.2;
-constexpr double kIdleGain = 0.234;  // Multiprocessors that idle leave their power to the others.
+constexpr double kPackShare = 1.13;       // These four are of memory's peak. The L2 cache helps.
+constexpr double kReadShare = 0.887;
+constexpr double kWriteShare = 0.866;
+constexpr double kPartialsShare = 0.774;
+constexpr double kSlowPackFactor = 3.82;   // For a transposition, a conversion or a transform.
+constexpr double kPartialSector = 0.0138;  // A store to part of a 32-byte sector, on the whole GPU.
+constexpr double kUncachedSector = 0.0422;    // The same, to a result too large for the L2 cache.
+constexpr double kCacheBytesPerClock = 39.2;  // For each multiprocessor, when all are loading.
+constexpr double kReduceLaunch = 4660;
+constexpr double kPartialLatency = 16.3;
+constexpr double kIdleGain = 0.245;  // Multiprocessors that idle leave their power to the others.
 
 // The wgmma kernel.
-constexpr double kHopperLaunch = 2520;
-constexpr double kExposedStart = 402;  // If the last kernel leaves no room to set up beside it.
-constexpr double kCrowdedStart = 9.68;
-constexpr double kStackingRisk = 0.661;  // That two of a kernel's blocks share, while others idle.
-constexpr double kClusterLaunch = 13.5;
-constexpr double kPlacedLaunch = 1680;
-constexpr double kPlacedMerging = 0.347;  // How far neighbours' loads of a line are served as one.
-constexpr double kNeighbourMerging = 0.404;
+constexpr double kHopperLaunch = 2530;
+constexpr double kExposedStart = 417;  // If the last kernel leaves no room to set up beside it.
+constexpr double kCrowdedStart = 7.91;
+constexpr double kStackingRisk = 0.618;  // That two of a kernel's blocks share, while others idle.
+constexpr double kClusterLaunch = 10.5;
+constexpr double kPlacedLaunch = 1690;
+constexpr double kPlacedMerging = 0.29;  // How far neighbours' loads of a line are served as one.
+constexpr double kNeighbourMerging = 0.351;
 constexpr double kClusterMerging = 0.0859;
-constexpr double kCrossingFactor = 0.521;
-constexpr double kConsumerStart = 53.6;
+constexpr double kCrossingFactor = 0.533;
+constexpr double kConsumerStart = 53;
 constexpr double kMathFactor = 1.31;  // Busy tensor cores run below the peak clock.
-constexpr double kOperandReadFactor = 0.0136;
-constexpr double kPromotionFactor = 1.23;
-constexpr double kPingpongFactor = 0.95;
-constexpr double kStep = 157;
-constexpr double kClusterStep = 32.5;
-constexpr double kInstruction = 2.14;
-constexpr double kLineRequest = 0.663;
-constexpr double kLineArrival = 0.636;
-constexpr double kLineOutside = 1.46;
-constexpr double kCutLine = 0.123;  // These three are for each line or sector, on the whole GPU.
-constexpr double kCutDepthLine = 0.123;
-constexpr double kColumnSector = 0.0049;
-constexpr double kColumnStraddleFactor = 5.19;
-constexpr double kStraddleFactor = 1.7;
-constexpr double kCacheStoreFactor = 0.751;  // A stored byte, in loaded ones.
-constexpr double kPairStep = 11.5;
-constexpr double kStrayStep = 335;
+constexpr double kOperandReadFactor = 0.0106;
+constexpr double kPromotionFactor = 1.24;
+constexpr double kPingpongFactor = 0.947;
+constexpr double kStep = 156;
+constexpr double kClusterStep = 30.1;
+constexpr double kInstruction = 2.03;
+constexpr double kLineRequest = 0.962;
+constexpr double kLineArrival = 0.355;
+constexpr double kLineShared = 0.385;
+constexpr double kLineOutside = 1.18;
+constexpr double kCutLine = 0.133;  // These three are for each line or sector, on the whole GPU.
+constexpr double kCutDepthLine = 0.124;
+constexpr double kColumnSector = 0.00423;
+constexpr double kColumnStraddleFactor = 6.43;
+constexpr double kStraddleFactor = 1.73;
+constexpr double kCacheStoreFactor = 0.277;  // A stored byte, in loaded ones.
+constexpr double kPairStep = 10.4;
+constexpr double kStrayStep = 353;
 constexpr double kStrayLine = 13.8;
-constexpr double kStrayLaunch = 434;
-constexpr double kLoadLatency = 1550;
-constexpr double kClusterLatency = 504;
-constexpr double kTileStart = 1130;
-constexpr double kFormulaStart = 828;
-constexpr double kValueStore = 7.8;  // These are for each value that a thread holds.
-constexpr double kValueWide = 17.8;
-constexpr double kValueNarrow = 2.96;  // If a tile's row is not whole 128-byte lines.
-constexpr double kValueTransposed = 1.03;
-constexpr double kValueUnaligned = 19.9;
-constexpr double kUnalignedRun = 75.3;
-constexpr double kValueUnalignedTransposed = 28.2;
-constexpr double kValueOfC = 8.19;
-constexpr double kValueOfTransposedC = 90;
-constexpr double kValueOfUnalignedC = 65;
-constexpr double kValueActivation = 34.2;
-constexpr double kValueBias = 0.918;
-constexpr double kEpilogueCrowding = 0.422;
-constexpr double kPairCrowding = 0.419;
-constexpr double kPingpongCrowding = 0.28;  // What an epilogue takes from the other's main loop.
-constexpr double kClusterSum = 504;
-constexpr double kClusterRank = 240;
-constexpr double kValueShared = 15.2;
-constexpr double kValueGathered = 5.4;
+constexpr double kStrayLaunch = 417;
+constexpr double kLoadLatency = 1560;
+constexpr double kClusterLatency = 405;
+constexpr double kTileStart = 1120;
+constexpr double kFormulaStart = 762;
+constexpr double kValueStore = 7.65;  // These are for each value that a thread holds.
+constexpr double kValueWide = 18.9;
+constexpr double kValueNarrow = 2.75;  // If a tile's row is not whole 128-byte lines.
+constexpr double kValueTransposed = 1.4;
+constexpr double kValueUnaligned = 19.1;
+constexpr double kUnalignedRun = 89.7;
+constexpr double kValueUnalignedTransposed = 27.5;
+constexpr double kValueOfC = 17.1;
+constexpr double kValueOfTransposedC = 113;
+constexpr double kValueOfUnalignedC = 68.1;
+constexpr double kValueActivation = 33.5;
+constexpr double kValueBias = 1.09;
+constexpr double kEpilogueCrowding = 0.442;
+constexpr double kPairCrowding = 0.453;
+constexpr double kPingpongCrowding = 0.323;  // What an epilogue takes from the other's main loop.
+constexpr double kClusterSum = 489;
+constexpr double kClusterRank = 235;
+constexpr double kValueShared = 15.8;
+constexpr double kValueGathered = 5.31;
 
 // The families whose threads load their own tiles.
 constexpr double kBlockLaunch = 4420;
 constexpr double kBlockStart = 1250;
-constexpr double kBlockLatency = 1210;
-constexpr double kTwoStageStep = 1970;
-constexpr double kFmaRate = 161;  // Multiply-adds for each clock and multiprocessor.
+constexpr double kBlockLatency = 1220;
+constexpr double kTwoStageStep = 1980;
+constexpr double kFmaRate = 162;  // Multiply-adds for each clock and multiprocessor.
 constexpr double kMatrixRate = 1700;
 constexpr double kSplitMatrixRate = 141;
 constexpr double kFloat64MatrixRate = 175;
-constexpr double kFmaOperandRead = 1.98;  // In multiply-adds.
-constexpr double kMatrixOperandRead = 0.358;
-constexpr double kFewWavesFactor = 0.692;  // For a multiprocessor with four waves.
+constexpr double kFmaOperandRead = 1.96;  // In multiply-adds.
+constexpr double kMatrixOperandRead = 0.339;
+constexpr double kFewWavesFactor = 0.702;  // For a multiprocessor with four waves.
 constexpr double kBlockByteLoad = 0.0102;
-constexpr double kBlockElementLoad = 0.0473;
-constexpr double kBlockValueStore = 20.1;
-constexpr double kBlockValueFinish = 61.3;
-constexpr double kBlockValueTransposed = 5.39;
-constexpr double kBlockCrowding = 0.562;
+constexpr double kBlockElementLoad = 0.0486;
+constexpr double kBlockValueStore = 19.9;
+constexpr double kBlockValueFinish = 62;
+constexpr double kBlockValueTransposed = 5.26;
+constexpr double kBlockCrowding = 0.569;
 
 // The unaligned family.
-constexpr double kLaneLaunch = 2310;
-constexpr double kLaneStart = 27.7;
-constexpr double kLaneCachedStep = 430;
-constexpr double kLaneDistantStep = 202;  // Past what was prefetched.
-constexpr double kLaneElementLatency = 15.2;
-constexpr double kLaneValueLatency = 1.59;
-constexpr double kLaneFinishLatency = 1760;
-constexpr double kLaneWaveStart = 27.6;
-constexpr double kLaneElementIssue = 1.11;
-constexpr double kLaneElementLoad = 0.968;
-constexpr double kLaneMultiply = 0.0086;
-constexpr double kLaneValueStore = 1.67;
-constexpr double kLaneValueFinish = 4.4;
-constexpr double kLaneSerialShare = 1.31;
-constexpr double kPairedStep = 200;
-constexpr double kPairedStart = 400;
-constexpr double kPairedElementLatency = 7;
-constexpr double kPairedElementIssue = 0.5;
-constexpr double kPairedElementLoad = 0.5;
-constexpr double kPairedStoreFactor = 0.7;
-constexpr double kPairedReadFactor = 0.8;
-constexpr double kLaneReadFactor = 0.625;
+constexpr double kLaneLaunch = 2330;
+constexpr double kLaneStart = 22;
+constexpr double kLaneCachedStep = 429;
+constexpr double kLaneDistantStep = 193;  // Past what was prefetched.
+constexpr double kLaneElementLatency = 14.9;
+constexpr double kLaneValueLatency = 1.49;
+constexpr double kLaneFinishLatency = 1750;
+constexpr double kLaneWaveStart = 22.8;
+constexpr double kLaneElementIssue = 1.21;
+constexpr double kLaneElementLoad = 0.878;
+constexpr double kLaneMultiply = 0.00337;
+constexpr double kLaneValueStore = 1.88;
+constexpr double kLaneValueFinish = 4.39;
+constexpr double kLaneSerialShare = 1.4;
+constexpr double kPairedStep = 117;
+constexpr double kPairedStart = 317;
+constexpr double kPairedElementLatency = 12;
+constexpr double kPairedElementIssue = 1.06;
+constexpr double kPairedElementLoad = 0.535;
+constexpr double kPairedShortLine = 0.3;  // If a wave's load takes in two lines.
+constexpr double kPairedReadFactor = 0.547;
+constexpr double kLaneReadFactor = 0.589;
 
 // The small family.
-constexpr double kSmallLaunch = 4150;
-constexpr double kThreadElementLoad = 0.0426;
-constexpr double kThreadScatteredLoad = 0.0702;
-constexpr double kThreadElementStore = 0.0414;
-constexpr double kThreadWideStore = 0.29;
-constexpr double kThreadElementFinish = 0.75;
-constexpr double kThreadStart = 0.597;
-constexpr double kThreadStep = 175;
-constexpr double kThreadStepLoad = 155;
-constexpr double kWaveStart = 77;
-constexpr double kWaveStep = 1650;
-constexpr double kWaveElementLoad = 0.113;
-constexpr double kWaveStrayLoad = 0.128;
+constexpr double kSmallLaunch = 4160;
+constexpr double kThreadElementLoad = 0.0401;
+constexpr double kThreadScatteredLoad = 0.0771;
+constexpr double kThreadElementStore = 0.0419;
+constexpr double kThreadWideStore = 0.283;
+constexpr double kThreadElementFinish = 0.737;
+constexpr double kThreadStart = 0.563;
+constexpr double kThreadStep = 176;
+constexpr double kThreadStepLoad = 154;
+constexpr double kWaveStart = 75.2;
+constexpr double kWaveStep = 1640;
+constexpr double kWaveElementLoad = 0.114;
+constexpr double kWaveStrayLoad = 0.131;
 constexpr double kWaveStrayLatency = 1.09;
-constexpr double kWaveFma = 0.023;
-constexpr double kWaveValueStore = 9.24;
-constexpr double kWaveValueFinish = 92;
-constexpr double kWaveStoreShare = 0.0594;
+constexpr double kWaveFma = 0.0229;
+constexpr double kWaveValueStore = 9.45;
+constexpr double kWaveValueFinish = 94.3;
+constexpr double kWaveStoreShare = 0.0574;
 
 // Limits overlap, but not perfectly: two equal ones take a fifth longer than either.
 template <class... Clocks>
@@ -397,7 +398,9 @@ class Model {
     const Lines b = lines(plan_.b, n_, tile_.block_n, choice_.cluster_m);
     const double requested = requests(a, true) + requests(b, false);
     const double arriving = a.arriving + b.arriving;
-    const double loads = kLineRequest * requested + kLineArrival * arriving +
+    const double shared =
+        (choice_.cluster_n > 1) * a.arriving + (choice_.cluster_m > 1) * b.arriving;
+    const double loads = kLineRequest * requested + kLineArrival * arriving + kLineShared * shared +
                          kLineOutside * (a.outside + b.outside) / rounds;
     const double strays = plan_.a.strays * a.arriving + plan_.b.strays * b.arriving;
     const double step =
@@ -482,7 +485,12 @@ class Model {
     const double rows = m_ / std::ceil(m_ / tile_.block_m),
                  columns = n_ / std::ceil(n_ / tile_.block_n);
     const double elements = (tile_.block_m + tile_.block_n) * tile_.block_k / threads;
-    const double loaded = (rows + columns) * std::min<double>(k_, plan_.split_depth) / threads;
+    const auto load = [&](const Feed& feed, double lines, int block) {
+      const bool is_short = (feed.major == Major::kK ? tile_.block_k : block) < 64;
+      return lines * std::min<double>(k_, plan_.split_depth) / threads *
+             (tile_.loads_pairs() ? kPairedElementLoad + is_short * kPairedShortLine
+                                  : kLaneElementLoad);
+    };
     const double values = tile_.block_m * tile_.block_n / threads;
     const bool finishes = s_.d_column_major || has_formula();
     const bool pairs = tile_.loads_pairs();
@@ -494,10 +502,10 @@ class Model {
                     (steps_ - prefetched) * kLaneDistantStep;
     const double chain =
         kLaneStart + loop + values * kLaneValueLatency + finishes * kLaneFinishLatency;
-    const double loads = loaded * (pairs ? kPairedElementLoad : kLaneElementLoad) +
+    const double loads = load(plan_.a, rows, tile_.block_m) +
+                         load(plan_.b, columns, tile_.block_n) +
                          steps_ * elements * (pairs ? kPairedElementIssue : kLaneElementIssue);
-    const double store = kLaneValueStore * (std::fmod(n_, 2) == 0 ? kPairedStoreFactor : 1) +
-                         finishes * kLaneValueFinish;
+    const double store = kLaneValueStore + finishes * kLaneValueFinish;
     const double work = waves * (kLaneWaveStart + loads +
                                  values * (steps_ * tile_.block_k * kLaneMultiply + store));
     const double busiest = std::ceil(clusters_ / device_.multiprocessors) * work;
