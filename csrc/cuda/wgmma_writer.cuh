@@ -184,7 +184,7 @@ class WgmmaWriter {
         &output.maps[slab.is_narrow()],
         {by_column ? row : column, by_column ? column : row,
          matrix.inner_stride ? int(share.inner) : 0, int(share.outer), int(share.split)},
-        Layout::address(buffer), sm90::cache_policy(params_.launch.streams_d), adds);
+        Layout::address(buffer), adds);
   }
 
   template <class Stored, bool kByColumn, class Value, class Part>

@@ -164,7 +164,6 @@ struct Launch {
   // These are too large to stay in the L2 cache, and the kernel is soon done with each line.
   bool streams_a = false;
   bool streams_b = false;
-  bool streams_d = false;
 };
 
 // For a launch whose tiles are counted.

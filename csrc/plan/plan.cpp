@@ -207,7 +207,6 @@ void mark_streams(Launch& launch, const Device& device) {
   };
   launch.streams_a = launch.tiles_n <= kMostReaders && is_large(launch.a, launch.m, launch.k);
   launch.streams_b = launch.tiles_m <= kMostReaders && is_large(launch.b, launch.k, launch.n);
-  launch.streams_d = is_large(launch.epilogue.d, launch.m, launch.n);
 }
 
 }  // namespace

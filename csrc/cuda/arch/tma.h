@@ -13,12 +13,16 @@ TILEGEMM_DEVICE void prefetch_map(const void* map) {
   asm volatile("prefetch.tensormap [%0];" : : "l"(map) : "memory");
 }
 
-// Lines that are only passing through should be the first to leave the L2 cache.
+// Lines that are only passing through should be the first to leave the L2 cache. For the others,
+// evict_normal is not the default, and is slower on an H100.
 TILEGEMM_DEVICE uint64_t cache_policy(bool is_streamed) {
-  uint64_t first, normal;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
-  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
-  return is_streamed ? first : normal;
+  uint64_t policy;
+  if (is_streamed) {
+    asm volatile("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  } else {
+    asm volatile("createpolicy.fractional.L2::evict_unchanged.b64 %0;" : "=l"(policy));
+  }
+  return policy;
 }
 
 // What lies outside the tensor arrives as zeros, and counts as bytes all the same.
@@ -47,16 +51,13 @@ TILEGEMM_DEVICE void load_box_to_all(uint32_t shared, const void* map, Array<int
 
 // A whole warp calls this, and one lane stores the box as a group of its own, or adds it to what is
 // there. It is clipped to the tensor, but only in whole 16-byte chunks.
-TILEGEMM_DEVICE void store_box_once(const void* map, Array<int, 5> at, uint32_t shared,
-                                    uint64_t policy, bool adds) {
+TILEGEMM_DEVICE void store_box_once(const void* map, Array<int, 5> at, uint32_t shared, bool adds) {
   if (!elect_one()) return;
-#define TILEGEMM_STORE_BOX(instruction)                                                 \
-  asm volatile(instruction                                                              \
-               ".bulk_group.L2::cache_hint [%1, {%2, %3, %4, %5, %6}], [%0], %7;"       \
-               "cp.async.bulk.commit_group;"                                            \
-               :                                                                        \
-               : "r"(shared), "l"(map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), \
-                 "r"(at[4]), "l"(policy)                                                \
+#define TILEGEMM_STORE_BOX(instruction)                                                            \
+  asm volatile(instruction                                                                         \
+               ".bulk_group [%1, {%2, %3, %4, %5, %6}], [%0]; cp.async.bulk.commit_group;"         \
+               :                                                                                   \
+               : "r"(shared), "l"(map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]) \
                : "memory")
   if (adds) {
     TILEGEMM_STORE_BOX("cp.reduce.async.bulk.tensor.5d.global.shared::cta.add");
