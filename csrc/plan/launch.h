@@ -161,7 +161,7 @@ struct Launch {
   // multiprocessors, where loads of the same line from the L2 cache are served as one.
   bool placed = false;
 
-  // These are too large to stay in the L2 cache, and the kernel is soon done with each line.
+  // The operand is read only once, and is too large to stay in the L2 cache.
   bool streams_a = false;
   bool streams_b = false;
 };

@@ -197,7 +197,6 @@ ItemOrder order_in_patches(const Launch& launch, const Tile& tile) {
 
 // A smaller matrix may be of use to the next kernel, so it keeps its claim on the cache.
 void mark_streams(Launch& launch, const Device& device) {
-  constexpr uint32_t kMostReaders = 4;  // So few tiles of a row or column all run at once.
   if (launch.groups.axis != Groups::Axis::kNone) return;
   const auto is_large = [&](const Matrix& matrix, double rows, double columns) {
     const bool repeats = (launch.batch.outer > 1 && matrix.outer_stride == 0) ||
@@ -205,8 +204,8 @@ void mark_streams(Launch& launch, const Device& device) {
     const double bytes = rows * columns * launch.batch.count() * size_of(matrix.type);
     return !repeats && bytes > 0.6 * device.l2_bytes;
   };
-  launch.streams_a = launch.tiles_n <= kMostReaders && is_large(launch.a, launch.m, launch.k);
-  launch.streams_b = launch.tiles_m <= kMostReaders && is_large(launch.b, launch.k, launch.n);
+  launch.streams_a = launch.tiles_n == 1 && is_large(launch.a, launch.m, launch.k);
+  launch.streams_b = launch.tiles_m == 1 && is_large(launch.b, launch.k, launch.n);
 }
 
 }  // namespace
