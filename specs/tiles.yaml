@@ -341,7 +341,7 @@ tiles:
     swizzle: padded
 
   # mma.sync on single elements: small products whose rows start anywhere.
-  # The two that are only for sm_90 would spill registers on sm_86.
+  # The one that is only for sm_90 would spill registers on sm_86.
   - {name: unaligned_16x32x128, family: unaligned, architectures: [sm_*], types: [float16, bfloat16],
      block: [16, 32, 128], wave: [16, 8], blocks_per_sm: 4}
   - {name: unaligned_16x64x32, family: unaligned, architectures: [sm_*], types: [float16, bfloat16],
@@ -350,8 +350,6 @@ tiles:
      block: [32, 32, 32], wave: [16, 16], blocks_per_sm: 8}
   - {name: unaligned_32x32x128, family: unaligned, architectures: [sm_*], types: [float16, bfloat16],
      block: [32, 32, 128], wave: [16, 8], blocks_per_sm: 3}
-  - {name: unaligned_32x64x64, family: unaligned, architectures: [sm_90], types: [float16, bfloat16],
-     block: [32, 64, 64], wave: [16, 16], blocks_per_sm: 4}
   - {name: unaligned_32x128x16, family: unaligned, architectures: [sm_*], types: [float16, bfloat16],
      block: [32, 128, 16], wave: [16, 32], blocks_per_sm: 4}
   - {name: unaligned_64x32x64, family: unaligned, architectures: [sm_*], types: [float16, bfloat16],
@@ -368,10 +366,6 @@ tiles:
      block: [64, 32, 64], wave: [16, 16], stages: 4, blocks_per_sm: 3}
   - {name: paired_64x64x64, family: unaligned, architectures: [sm_*], types: [float16, bfloat16],
      block: [64, 64, 64], wave: [32, 16], stages: 3, blocks_per_sm: 3}
-  - {name: paired_128x64x32, family: unaligned, architectures: [sm_*], types: [float16, bfloat16],
-     block: [128, 64, 32], wave: [32, 32], stages: 4, blocks_per_sm: 2}
-  - {name: paired_64x128x32, family: unaligned, architectures: [sm_*], types: [float16, bfloat16],
-     block: [64, 128, 32], wave: [32, 32], stages: 4, blocks_per_sm: 2}
   - {name: paired_128x128x32, family: unaligned, architectures: [sm_*], types: [float16, bfloat16],
      block: [128, 128, 32], wave: [64, 32], stages: 4, blocks_per_sm: 2}
   - {name: paired_32x32x128, family: unaligned, architectures: [sm_*], types: [float16, bfloat16],
