@@ -12,139 +12,149 @@ namespace tilegemm::detail {
 namespace {
 
 // Any pass. Times are in clocks.
-constexpr double kPassLaunch = 5220;
+constexpr double kPassLaunch = 5160;
 constexpr double kSplitLaunches = 11000;  // Its flags are cleared first, and looked at afterwards.
-constexpr double kPackShare = 1.04;       // These four are of memory's peak. The L2 cache helps.
-constexpr double kReadShare = 0.902;
-constexpr double kWriteShare = 1;
-constexpr double kPartialsShare = 0.769;
-constexpr double kSlowPackFactor = 3.52;   // For a transposition, a conversion or a transform.
-constexpr double kPartialSector = 0.0237;  // A store to part of a 32-byte sector, on the whole GPU.
-constexpr double kUncachedSector = 0.0297;    // The same, to a result too large for the L2 cache.
-constexpr double kCacheBytesPerClock = 38.5;  // For each multiprocessor, when all are loading.
-constexpr double kReduceLaunch = 4520;
-constexpr double kPartialLatency = 20.8;
-constexpr double kIdleGain = 0.154;  // Multiprocessors that idle leave their power to the others.
+constexpr double kPackShare = 1.07;       // These four are of memory's peak. The L2 cache helps.
+constexpr double kReadShare = 0.895;
+constexpr double kWriteShare = 1.01;
+constexpr double kPartialsShare = 0.77;
+constexpr double kSlowPackFactor = 3.17;   // For a transposition, a conversion or a transform.
+constexpr double kPartialSector = 0.0233;  // A store to part of a 32-byte sector, on the whole GPU.
+constexpr double kUncachedSector = 0.0358;    // The same, to a result too large for the L2 cache.
+constexpr double kCacheBytesPerClock = 35.7;  // For each multiprocessor, when all are loading.
+constexpr double kReduceLaunch = 4440;
+constexpr double kPartialLatency = 21.1;
+constexpr double kIdleGain = 0.104;  // Multiprocessors that idle leave their power to the others.
 
 // The wgmma kernel.
-constexpr double kHopperLaunch = 2370;
-constexpr double kExposedStart = 643;  // If the last kernel leaves no room to set up beside it.
-constexpr double kCrowdedStart = 7.48;
-constexpr double kStackingRisk = 0.73;  // That two of a kernel's blocks share, while others idle.
-constexpr double kClusterLaunch = 12.4;
-constexpr double kPlacedLaunch = 1700;
-constexpr double kPlacedMerging = 0.282;  // How far neighbours' loads of a line are served as one.
-constexpr double kNeighbourMerging = 0.437;
-constexpr double kClusterMerging = 0.135;
-constexpr double kCrossingFactor = 0.633;
-constexpr double kConsumerStart = 41;
-constexpr double kMathFactor = 1.25;  // Busy tensor cores run below the peak clock.
-constexpr double kOperandReadFactor = 0.00791;
-constexpr double kPromotionFactor = 1.28;
-constexpr double kPingpongFactor = 0.932;
-constexpr double kStep = 157;
-constexpr double kClusterStep = 25.5;
-constexpr double kInstruction = 1.87;
-constexpr double kLineRequest = 1.12;
-constexpr double kLineArrival = 0.199;
-constexpr double kLineShared = 0.382;
-constexpr double kLineOutside = 1.32;
-constexpr double kCutLine = 0.127;  // These three are for each line or sector, on the whole GPU.
-constexpr double kCutDepthLine = 0.116;
-constexpr double kColumnSector = 0.011;
-constexpr double kColumnStraddleFactor = 2.32;
-constexpr double kStraddleFactor = 1.63;
-constexpr double kCacheStoreFactor = 0.754;  // A stored byte, in loaded ones.
-constexpr double kPairStep = 8.5;
-constexpr double kStrayStep = 393;
-constexpr double kStrayLine = 13.9;
-constexpr double kStrayLaunch = 240;
-constexpr double kLoadLatency = 1600;
-constexpr double kClusterLatency = 382;
-constexpr double kTileStart = 1130;
-constexpr double kFormulaStart = 743;
-constexpr double kValueStore = 7.79;  // These are for each value that a thread holds.
-constexpr double kValueWide = 16.8;
-constexpr double kValueNarrow = 1.79;  // If a tile's row is not whole 128-byte lines.
-constexpr double kValueTransposed = 0.311;
-constexpr double kValueUnaligned = 18.5;
-constexpr double kUnalignedRun = 76.2;
-constexpr double kValueUnalignedTransposed = 19.3;
-constexpr double kValueOfC = 18.1;
-constexpr double kValueOfTransposedC = 134;
-constexpr double kValueOfUnalignedC = 60.7;
-constexpr double kValueActivation = 31.1;
-constexpr double kValueBias = 1.82;
-constexpr double kEpilogueCrowding = 0.525;
-constexpr double kPairCrowding = 0.368;
-constexpr double kPingpongCrowding = 0.477;  // What an epilogue takes from the other's main loop.
-constexpr double kClusterSum = 234;
-constexpr double kClusterRank = 237;
-constexpr double kValueShared = 13.9;
-constexpr double kValueGathered = 5.64;
+constexpr double kHopperLaunch = 2350;
+constexpr double kExposedStart = 537;  // If the last kernel leaves no room to set up beside it.
+constexpr double kCrowdedStart = 17.9;
+constexpr double kStackingRisk = 0.69;  // That two of a kernel's blocks share, while others idle.
+constexpr double kPlacedLaunch = 1890;
+constexpr double kPlacedMerging = 1.04;  // How far neighbours' loads of a line are served as one.
+constexpr double kNeighbourMerging = 1.4;
+constexpr double kClusterMerging = 0.481;
+constexpr double kCrossingFactor = 0.622;
+constexpr double kConsumerStart = 34.1;
+constexpr double kMathFactor = 1.19;  // Busy tensor cores run below the peak clock.
+constexpr double kOperandReadFactor = 0.0127;
+constexpr double kPromotionFactor = 1.26;
+constexpr double kPingpongFactor = 0.935;
+constexpr double kStep = 161;
+constexpr double kClusterStep = 21.5;
+constexpr double kInstruction = 1.59;
+constexpr double kLineRequest = 1.36;
+constexpr double kLineArrival = 0.0916;
+constexpr double kLineShared = 0.345;
+constexpr double kLineOutside = 1.21;
+constexpr double kCutLine = 0.129;  // These three are for each line or sector, on the whole GPU.
+constexpr double kCutDepthLine = 0.128;
+constexpr double kColumnSector = 0.0085;
+constexpr double kColumnStraddleFactor = 2.51;
+constexpr double kStraddleFactor = 1.39;
+constexpr double kCacheStoreFactor = 1.15;  // A stored byte, in loaded ones.
+constexpr double kPairStep = 14.3;
+constexpr double kStrayStep = 372;
+constexpr double kStrayLine = 13.7;
+constexpr double kStrayLaunch = 203;
+constexpr double kLoadLatency = 1560;
+constexpr double kClusterLatency = 75.1;
+constexpr double kTileStart = 1110;
+constexpr double kFormulaStart = 783;
+constexpr double kValueStore = 7.5;  // These are for each value that a thread holds.
+constexpr double kValueWide = 16.9;
+constexpr double kValueNarrow = 1.44;  // If a tile's row is not whole 128-byte lines.
+constexpr double kValueTransposed = 0.157;
+constexpr double kValueUnaligned = 18.2;
+constexpr double kUnalignedRun = 41.3;
+constexpr double kValueUnalignedTransposed = 18.7;
+constexpr double kValueOfC = 17.4;
+constexpr double kValueOfTransposedC = 147;
+constexpr double kValueOfUnalignedC = 59.6;
+constexpr double kValueActivation = 1.66;
+constexpr double kValueBias = 2.32;
+constexpr double kEpilogueCrowding = 0.592;
+constexpr double kPairCrowding = 0.432;
+constexpr double kPingpongCrowding = 0.436;  // What an epilogue takes from the other's main loop.
+constexpr double kClusterSum = 192;
+constexpr double kClusterRank = 234;
+constexpr double kValueShared = 15.7;
+constexpr double kClusterBlock = 60.5;
+constexpr double kTwoSharers = 1.79;
+constexpr double kLoneFactor = 1.07;
+constexpr double kClusterDrag = 0.0404;
+constexpr double kActivationShared = 14.2;
+constexpr double kLaneStacking = 0.299;
+constexpr double kActivationSlab = 480;
+constexpr double kUnsharedOrder = 2.14;
+constexpr double kRaggedDrift = 0.0386;
+constexpr double kEvenDrift = 0.00838;
+constexpr double kStraddleMerging = 0.112;
+constexpr double kValueGathered = 5.27;
 
 // The families whose threads load their own tiles.
-constexpr double kBlockLaunch = 4530;
-constexpr double kBlockStart = 1070;
-constexpr double kBlockLatency = 1240;
-constexpr double kTwoStageStep = 1930;
-constexpr double kFmaRate = 163;  // Multiply-adds for each clock and multiprocessor.
-constexpr double kMatrixRate = 1690;
+constexpr double kBlockLaunch = 4480;
+constexpr double kBlockStart = 1130;
+constexpr double kBlockLatency = 1250;
+constexpr double kTwoStageStep = 1900;
+constexpr double kFmaRate = 165;  // Multiply-adds for each clock and multiprocessor.
+constexpr double kMatrixRate = 1650;
 constexpr double kSplitMatrixRate = 143;
-constexpr double kFloat64MatrixRate = 177;
-constexpr double kFmaOperandRead = 1.95;  // In multiply-adds.
-constexpr double kMatrixOperandRead = 0.324;
-constexpr double kFewWavesFactor = 0.692;  // For a multiprocessor with four waves.
-constexpr double kBlockByteLoad = 0.0105;
-constexpr double kBlockElementLoad = 0.0489;
-constexpr double kBlockValueStore = 19.3;
-constexpr double kBlockValueFinish = 59.9;
-constexpr double kBlockValueTransposed = 5.16;
-constexpr double kBlockCrowding = 0.605;
+constexpr double kFloat64MatrixRate = 175;
+constexpr double kFmaOperandRead = 1.96;  // In multiply-adds.
+constexpr double kMatrixOperandRead = 0.296;
+constexpr double kFewWavesFactor = 0.711;  // For a multiprocessor with four waves.
+constexpr double kBlockByteLoad = 0.00998;
+constexpr double kBlockElementLoad = 0.0487;
+constexpr double kBlockValueStore = 18.7;
+constexpr double kBlockValueFinish = 59.2;
+constexpr double kBlockValueTransposed = 5.09;
+constexpr double kBlockCrowding = 0.633;
 
 // The unaligned family.
-constexpr double kLaneLaunch = 2330;
-constexpr double kLaneStart = 18.2;
-constexpr double kLaneCachedStep = 377;
-constexpr double kLaneDistantStep = 186;  // Past what was prefetched.
-constexpr double kLaneElementLatency = 16.7;
-constexpr double kLaneValueLatency = 1.08;
-constexpr double kLaneFinishLatency = 1510;
-constexpr double kLaneWaveStart = 16.3;
-constexpr double kLaneElementIssue = 1.03;
-constexpr double kLaneElementLoad = 0.763;
-constexpr double kLaneMultiply = 0.0028;
-constexpr double kLaneValueStore = 1.46;
-constexpr double kLaneValueFinish = 4.56;
-constexpr double kLaneSerialShare = 1.71;
-constexpr double kPairedStep = 138;
-constexpr double kPairedStart = 455;
-constexpr double kPairedElementLatency = 8.96;
-constexpr double kPairedElementIssue = 0.854;
-constexpr double kPairedElementLoad = 0.479;
-constexpr double kPairedShortLine = 0.351;  // If a wave's load takes in two lines.
-constexpr double kPairedReadFactor = 0.611;
-constexpr double kLaneReadFactor = 0.617;
+constexpr double kLaneLaunch = 2240;
+constexpr double kLaneStart = 19.5;
+constexpr double kLaneCachedStep = 380;
+constexpr double kLaneDistantStep = 154;  // Past what was prefetched.
+constexpr double kLaneElementLatency = 15.7;
+constexpr double kLaneValueLatency = 0.692;
+constexpr double kLaneFinishLatency = 1500;
+constexpr double kLaneWaveStart = 17.6;
+constexpr double kLaneElementIssue = 1.02;
+constexpr double kLaneElementLoad = 0.606;
+constexpr double kLaneMultiply = 0.000633;
+constexpr double kLaneValueStore = 1.31;
+constexpr double kLaneValueFinish = 3.87;
+constexpr double kLaneSerialShare = 1.78;
+constexpr double kPairedStep = 152;
+constexpr double kPairedStart = 496;
+constexpr double kPairedElementLatency = 6.09;
+constexpr double kPairedElementIssue = 0.87;
+constexpr double kPairedElementLoad = 0.325;
+constexpr double kPairedShortLine = 0.423;  // If a wave's load takes in two lines.
+constexpr double kPairedReadFactor = 0.586;
+constexpr double kLaneReadFactor = 0.63;
 
 // The small family.
-constexpr double kSmallLaunch = 4020;
-constexpr double kThreadElementLoad = 0.0393;
-constexpr double kThreadScatteredLoad = 0.0812;
-constexpr double kThreadElementStore = 0.0545;
-constexpr double kThreadWideStore = 0.268;
-constexpr double kThreadElementFinish = 0.724;
-constexpr double kThreadStart = 0.561;
-constexpr double kThreadStep = 180;
-constexpr double kThreadStepLoad = 150;
-constexpr double kWaveStart = 78.5;
-constexpr double kWaveStep = 1590;
-constexpr double kWaveElementLoad = 0.123;
-constexpr double kWaveStrayLoad = 0.125;
-constexpr double kWaveStrayLatency = 0.986;
-constexpr double kWaveFma = 0.0222;
-constexpr double kWaveValueStore = 10.4;
-constexpr double kWaveValueFinish = 100;
-constexpr double kWaveStoreShare = 0.0501;
+constexpr double kSmallLaunch = 4080;
+constexpr double kThreadElementLoad = 0.0412;
+constexpr double kThreadScatteredLoad = 0.0622;
+constexpr double kThreadElementStore = 0.0892;
+constexpr double kThreadWideStore = 0.34;
+constexpr double kThreadElementFinish = 0.671;
+constexpr double kThreadStart = 0.541;
+constexpr double kThreadStep = 176;
+constexpr double kThreadStepLoad = 149;
+constexpr double kWaveStart = 78.7;
+constexpr double kWaveStep = 1560;
+constexpr double kWaveElementLoad = 0.129;
+constexpr double kWaveStrayLoad = 0.123;
+constexpr double kWaveStrayLatency = 1.04;
+constexpr double kWaveFma = 0.0215;
+constexpr double kWaveValueStore = 11;
+constexpr double kWaveValueFinish = 103;
+constexpr double kWaveStoreShare = 0.0475;
 
 // Limits overlap, but not perfectly: two equal ones take a fifth longer than either.
 template <class... Clocks>
@@ -262,9 +272,9 @@ class Model {
 
   bool has_terms() const { return !plan_.reduces && (s_.has_alpha || s_.has_scales || s_.c_bytes); }
 
-  bool has_formula() const {
-    return has_terms() || (!plan_.reduces && s_.activation != Transform::kNone);
-  }
+  bool activates() const { return !plan_.reduces && s_.activation != Transform::kNone; }
+
+  bool has_formula() const { return has_terms() || activates(); }
 
   // For results whose lines start anywhere, and are stored `run_bytes` at a time.
   double partial_sectors(double run_bytes) const {
@@ -293,7 +303,8 @@ class Model {
                            (!along_k && block % 64 != 0 && block > 32 && extent > block);
     const int64_t box = along_k ? block / sharers : std::min(block, 64);
     const int64_t outside = along_k && extent < block ? 0 : round_up(extent, box) - extent;
-    return {count, count / sharers * (straddles ? kStraddleFactor : 1),
+    return {count,
+            count / (sharers == 2 ? kTwoSharers : sharers) * (straddles ? kStraddleFactor : 1),
             double(feed.planes * outside)};
   }
 
@@ -314,7 +325,10 @@ class Model {
     const double merging = choice_.placed               ? kPlacedMerging
                            : choice_.cluster_size() > 1 ? kClusterMerging
                                                         : kNeighbourMerging;
-    return lines.requested / (1 + merging * (neighbours(of_a) - 1));
+    const bool is_ragged = std::fmod(m_, tile_.block_m) + std::fmod(n_, tile_.block_n) > 0;
+    const double drift = 1 + (is_ragged ? kRaggedDrift : kEvenDrift) * std::min(steps_, 128.0);
+    return lines.requested / (1 + merging / drift * (std::fmod(k_, 64) ? kStraddleMerging : 1) *
+                                      (neighbours(of_a) - 1));
   }
 
   // The L2 cache has two halves. A line that is read from both must be copied to the other.
@@ -363,13 +377,17 @@ class Model {
               s_.c_bytes / 2 *
                   (s_.d_column_major ? kValueOfTransposedC
                    : s_.d_aligned    ? kValueOfC
-                                     : kValueOfUnalignedC) +
-              (s_.activation != Transform::kNone) * kValueActivation;
+                                     : kValueOfUnalignedC);
     }
     const double cluster_sum =
         kClusterSum + kClusterRank * choice_.cluster_k +
         values * (kValueShared * consumers + kValueGathered * (choice_.cluster_k - 1));
-    return kTileStart +
+    const double activation =
+        activates() *
+        (values * (kValueActivation +
+                   kActivationShared * std::ceil(1.0 * consumers / choice_.cluster_k)) +
+         kActivationSlab * values * 2 / tile_.block_n * ceil_div(tile_.block_n, 64));
+    return kTileStart + activation +
            (has_terms() || result_bytes_ == 4 || !has_aligned_stores()) * kFormulaStart +
            values * value * (1 + kEpilogueCrowding * (consumers - 1)) +
            (choice_.cluster_k > 1) * cluster_sum;
@@ -392,6 +410,8 @@ class Model {
     const double reading = 16 + tile_.block_n / 4.0;
     const double math =
         instructions * (promotes ? kPromotionFactor : 1) * (tile_.pingpong ? kPingpongFactor : 1) *
+        (tile_.block_m == 64 ? kLoneFactor : 1) *
+        (1 + kClusterDrag * (choice_.cluster_m * choice_.cluster_n - 1) / tile_.stages) *
         (kMathFactor * std::max(tile_.block_n / 2.0, reading) + kOperandReadFactor * reading);
 
     const Lines a = lines(plan_.a, m_, tile_.block_m, choice_.cluster_n);
@@ -413,13 +433,14 @@ class Model {
     const double loop = steps_ * step,
                  epilogue = wgmma_epilogue(consumers) * (1 + kPairCrowding * (sharing - 1));
     const double pace = tile_.pingpong
-                            ? longest(loop + kPingpongCrowding * epilogue, (loop + epilogue) / 2)
+                            ? longest(loop + kPingpongCrowding * epilogue, (loop + epilogue) / 2,
+                                      activates() * kUnsharedOrder * kActivationShared *
+                                          tile_.block_m * tile_.block_n / 128)
                         : sharing >= 2 ? longest(loop, loop / 2 + epilogue)
                                        : loop + epilogue;
     const double launch = kHopperLaunch + (filled > 0.5) * kExposedStart + filled * kCrowdedStart +
                           (strays > 0) * kStrayLaunch + choice_.placed * kPlacedLaunch +
-                          (consumers - 1) * kConsumerStart +
-                          (cluster > 1) * kClusterLaunch * (1 + 2 * filled);
+                          (consumers - 1) * kConsumerStart + kClusterBlock * (cluster - 1) * filled;
     const double stored =
         kCacheStoreFactor * tile_.block_m * tile_.block_n * result_bytes_ / choice_.cluster_k;
     return launch + epilogue +
@@ -508,7 +529,9 @@ class Model {
     const double store = kLaneValueStore + finishes * kLaneValueFinish;
     const double work = waves * (kLaneWaveStart + loads +
                                  values * (steps_ * tile_.block_k * kLaneMultiply + store));
-    const double busiest = std::ceil(clusters_ / device_.multiprocessors) * work;
+    const double busiest =
+        std::ceil(clusters_ / device_.multiprocessors) * work +
+        kLaneStacking * std::min(1.0, clusters_ / device_.multiprocessors) * work;
     return kLaneLaunch + kLaneSerialShare * busiest +
            longest(occupancy().rounds * chain, busiest,
                    (pairs ? kPairedReadFactor : kLaneReadFactor) * traffic() +
