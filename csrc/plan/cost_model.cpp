@@ -1,160 +1,14 @@
 // A plan takes the time of its passes, one after another. A pass takes a launch, and then the
 // longest of a few limits: arithmetic, latency, and the bandwidth of the L2 cache and of memory.
-//
-// The constants are fitted to an H100 (docs/architecture.md has the method). Other GPUs use them
-// with their own clock, bandwidth and multiprocessors, and `tune` corrects what that gets wrong.
 #include "plan/cost_model.h"
 
 #include <algorithm>
 #include <cmath>
 
+#include "plan/cost_constants.h"
+
 namespace tilegemm::detail {
 namespace {
-
-// Any pass. Times are in clocks.
-constexpr double kPassLaunch = 5160;
-constexpr double kSplitLaunches = 11000;  // Its flags are cleared first, and looked at afterwards.
-constexpr double kPackShare = 1.07;       // These four are of memory's peak. The L2 cache helps.
-constexpr double kReadShare = 0.895;
-constexpr double kWriteShare = 1.01;
-constexpr double kPartialsShare = 0.77;
-constexpr double kSlowPackFactor = 3.17;   // For a transposition, a conversion or a transform.
-constexpr double kPartialSector = 0.0233;  // A store to part of a 32-byte sector, on the whole GPU.
-constexpr double kUncachedSector = 0.0358;    // The same, to a result too large for the L2 cache.
-constexpr double kCacheBytesPerClock = 35.7;  // For each multiprocessor, when all are loading.
-constexpr double kReduceLaunch = 4440;
-constexpr double kPartialLatency = 21.1;
-constexpr double kIdleGain = 0.104;  // Multiprocessors that idle leave their power to the others.
-
-// The wgmma kernel.
-constexpr double kHopperLaunch = 2350;
-constexpr double kExposedStart = 537;  // If the last kernel leaves no room to set up beside it.
-constexpr double kCrowdedStart = 17.9;
-constexpr double kStackingRisk = 0.69;  // That two of a kernel's blocks share, while others idle.
-constexpr double kPlacedLaunch = 1890;
-constexpr double kPlacedMerging = 1.04;  // How far neighbours' loads of a line are served as one.
-constexpr double kNeighbourMerging = 1.4;
-constexpr double kClusterMerging = 0.481;
-constexpr double kCrossingFactor = 0.622;
-constexpr double kConsumerStart = 34.1;
-constexpr double kMathFactor = 1.19;  // Busy tensor cores run below the peak clock.
-constexpr double kOperandReadFactor = 0.0127;
-constexpr double kPromotionFactor = 1.26;
-constexpr double kPingpongFactor = 0.935;
-constexpr double kStep = 161;
-constexpr double kClusterStep = 21.5;
-constexpr double kInstruction = 1.59;
-constexpr double kLineRequest = 1.36;
-constexpr double kLineArrival = 0.0916;
-constexpr double kLineShared = 0.345;
-constexpr double kLineOutside = 1.21;
-constexpr double kCutLine = 0.129;  // These three are for each line or sector, on the whole GPU.
-constexpr double kCutDepthLine = 0.128;
-constexpr double kColumnSector = 0.0085;
-constexpr double kColumnStraddleFactor = 2.51;
-constexpr double kStraddleFactor = 1.39;
-constexpr double kCacheStoreFactor = 1.15;  // A stored byte, in loaded ones.
-constexpr double kPairStep = 14.3;
-constexpr double kStrayStep = 372;
-constexpr double kStrayLine = 13.7;
-constexpr double kStrayLaunch = 203;
-constexpr double kLoadLatency = 1560;
-constexpr double kClusterLatency = 75.1;
-constexpr double kTileStart = 1110;
-constexpr double kFormulaStart = 783;
-constexpr double kValueStore = 7.5;  // These are for each value that a thread holds.
-constexpr double kValueWide = 16.9;
-constexpr double kValueNarrow = 1.44;  // If a tile's row is not whole 128-byte lines.
-constexpr double kValueTransposed = 0.157;
-constexpr double kValueUnaligned = 18.2;
-constexpr double kUnalignedRun = 41.3;
-constexpr double kValueUnalignedTransposed = 18.7;
-constexpr double kValueOfC = 17.4;
-constexpr double kValueOfTransposedC = 147;
-constexpr double kValueOfUnalignedC = 59.6;
-constexpr double kValueActivation = 1.66;
-constexpr double kValueBias = 2.32;
-constexpr double kEpilogueCrowding = 0.592;
-constexpr double kPairCrowding = 0.432;
-constexpr double kPingpongCrowding = 0.436;  // What an epilogue takes from the other's main loop.
-constexpr double kClusterSum = 192;
-constexpr double kClusterRank = 234;
-constexpr double kValueShared = 15.7;
-constexpr double kClusterBlock = 60.5;
-constexpr double kTwoSharers = 1.79;
-constexpr double kLoneFactor = 1.07;
-constexpr double kClusterDrag = 0.0404;
-constexpr double kActivationShared = 14.2;
-constexpr double kLaneStacking = 0.299;
-constexpr double kActivationSlab = 480;
-constexpr double kUnsharedOrder = 2.14;
-constexpr double kRaggedDrift = 0.0386;
-constexpr double kEvenDrift = 0.00838;
-constexpr double kStraddleMerging = 0.112;
-constexpr double kValueGathered = 5.27;
-
-// The families whose threads load their own tiles.
-constexpr double kBlockLaunch = 4480;
-constexpr double kBlockStart = 1130;
-constexpr double kBlockLatency = 1250;
-constexpr double kTwoStageStep = 1900;
-constexpr double kFmaRate = 165;  // Multiply-adds for each clock and multiprocessor.
-constexpr double kMatrixRate = 1650;
-constexpr double kSplitMatrixRate = 143;
-constexpr double kFloat64MatrixRate = 175;
-constexpr double kFmaOperandRead = 1.96;  // In multiply-adds.
-constexpr double kMatrixOperandRead = 0.296;
-constexpr double kFewWavesFactor = 0.711;  // For a multiprocessor with four waves.
-constexpr double kBlockByteLoad = 0.00998;
-constexpr double kBlockElementLoad = 0.0487;
-constexpr double kBlockValueStore = 18.7;
-constexpr double kBlockValueFinish = 59.2;
-constexpr double kBlockValueTransposed = 5.09;
-constexpr double kBlockCrowding = 0.633;
-
-// The unaligned family.
-constexpr double kLaneLaunch = 2240;
-constexpr double kLaneStart = 19.5;
-constexpr double kLaneCachedStep = 380;
-constexpr double kLaneDistantStep = 154;  // Past what was prefetched.
-constexpr double kLaneElementLatency = 15.7;
-constexpr double kLaneValueLatency = 0.692;
-constexpr double kLaneFinishLatency = 1500;
-constexpr double kLaneWaveStart = 17.6;
-constexpr double kLaneElementIssue = 1.02;
-constexpr double kLaneElementLoad = 0.606;
-constexpr double kLaneMultiply = 0.000633;
-constexpr double kLaneValueStore = 1.31;
-constexpr double kLaneValueFinish = 3.87;
-constexpr double kLaneSerialShare = 1.78;
-constexpr double kPairedStep = 152;
-constexpr double kPairedStart = 496;
-constexpr double kPairedElementLatency = 6.09;
-constexpr double kPairedElementIssue = 0.87;
-constexpr double kPairedElementLoad = 0.325;
-constexpr double kPairedShortLine = 0.423;  // If a wave's load takes in two lines.
-constexpr double kPairedReadFactor = 0.586;
-constexpr double kLaneReadFactor = 0.63;
-
-// The small family.
-constexpr double kSmallLaunch = 4080;
-constexpr double kThreadElementLoad = 0.0412;
-constexpr double kThreadScatteredLoad = 0.0622;
-constexpr double kThreadElementStore = 0.0892;
-constexpr double kThreadWideStore = 0.34;
-constexpr double kThreadElementFinish = 0.671;
-constexpr double kThreadStart = 0.541;
-constexpr double kThreadStep = 176;
-constexpr double kThreadStepLoad = 149;
-constexpr double kWaveStart = 78.7;
-constexpr double kWaveStep = 1560;
-constexpr double kWaveElementLoad = 0.129;
-constexpr double kWaveStrayLoad = 0.123;
-constexpr double kWaveStrayLatency = 1.04;
-constexpr double kWaveFma = 0.0215;
-constexpr double kWaveValueStore = 11;
-constexpr double kWaveValueFinish = 103;
-constexpr double kWaveStoreShare = 0.0475;
 
 // Limits overlap, but not perfectly: two equal ones take a fifth longer than either.
 template <class... Clocks>
@@ -291,6 +145,7 @@ class Model {
     double arriving;
     double requested;
     double outside;  // In the last tile.
+    bool straddles;
   };
 
   Lines lines(const Feed& feed, double extent, int block, int sharers) const {
@@ -305,7 +160,7 @@ class Model {
     const int64_t outside = along_k && extent < block ? 0 : round_up(extent, box) - extent;
     return {count,
             count / (sharers == 2 ? kTwoSharers : sharers) * (straddles ? kStraddleFactor : 1),
-            double(feed.planes * outside)};
+            double(feed.planes * outside), straddles};
   }
 
   // The blocks, side by side in the grid, that load the same lines of a or of b at the same time.
@@ -322,13 +177,13 @@ class Model {
   }
 
   double requests(const Lines& lines, bool of_a) const {
+    if (lines.straddles) return lines.requested;
     const double merging = choice_.placed               ? kPlacedMerging
                            : choice_.cluster_size() > 1 ? kClusterMerging
                                                         : kNeighbourMerging;
     const bool is_ragged = std::fmod(m_, tile_.block_m) + std::fmod(n_, tile_.block_n) > 0;
     const double drift = 1 + (is_ragged ? kRaggedDrift : kEvenDrift) * std::min(steps_, 128.0);
-    return lines.requested / (1 + merging / drift * (std::fmod(k_, 64) ? kStraddleMerging : 1) *
-                                      (neighbours(of_a) - 1));
+    return lines.requested / (1 + merging / drift * (neighbours(of_a) - 1));
   }
 
   // The L2 cache has two halves. A line that is read from both must be copied to the other.
@@ -362,32 +217,34 @@ class Model {
     return row_bytes / std::ceil(row_bytes / tile_.store_run_bytes);
   }
 
+  double value_of_c() const {
+    if (s_.in_place && s_.c_bytes == 4 && s_.d_aligned) return 0;  // TMA adds it.
+    return s_.c_bytes / 2 *
+           (s_.d_column_major ? kValueOfTransposedC
+            : s_.d_aligned    ? kValueOfC
+                              : kValueOfUnalignedC);
+  }
+
   double wgmma_epilogue(int consumers) const {
     const double values = tile_.block_m * tile_.block_n / (128.0 * consumers);
     double value = kValueStore + (result_bytes_ == 4) * kValueWide;
     if (has_aligned_stores()) {
-      value += s_.d_column_major ? kValueTransposed : (tile_.block_n % 64 != 0) * kValueNarrow;
+      value += (!s_.d_column_major && tile_.block_n % 64 != 0) * kValueNarrow;
     } else if (s_.d_column_major) {
       value += kValueUnalignedTransposed * std::min(1.0, n_ / tile_.block_n);
     } else {
       value += kValueUnaligned + kUnalignedRun * 2 * result_bytes_ / run_bytes();
     }
     if (!plan_.reduces) {
-      value = value * s_.outputs + (s_.has_bias + s_.has_scales) * kValueBias +
-              s_.c_bytes / 2 *
-                  (s_.d_column_major ? kValueOfTransposedC
-                   : s_.d_aligned    ? kValueOfC
-                                     : kValueOfUnalignedC);
+      value = value * s_.outputs + (s_.has_bias + s_.has_scales) * kValueBias + value_of_c();
     }
     const double cluster_sum =
         kClusterSum + kClusterRank * choice_.cluster_k +
         values * (kValueShared * consumers + kValueGathered * (choice_.cluster_k - 1));
-    const double activation =
-        activates() *
-        (values * (kValueActivation +
-                   kActivationShared * std::ceil(1.0 * consumers / choice_.cluster_k)) +
-         kActivationSlab * values * 2 / tile_.block_n * ceil_div(tile_.block_n, 64));
-    return kTileStart + activation +
+    const double slabs = 2 * values / tile_.block_n * ceil_div(tile_.block_n, 64);
+    const double activation = kSlabActivation * slabs +
+                              kValueActivation * values * ceil_div(consumers, choice_.cluster_k);
+    return kTileStart + activates() * activation +
            (has_terms() || result_bytes_ == 4 || !has_aligned_stores()) * kFormulaStart +
            values * value * (1 + kEpilogueCrowding * (consumers - 1)) +
            (choice_.cluster_k > 1) * cluster_sum;
@@ -407,40 +264,38 @@ class Model {
 
     // An instruction takes n / 2 clocks, unless reading its operands takes longer.
     const double instructions = tile_.block_m / 64 * line_bytes / 32 * (plan_.b.planes > 1 ? 6 : 1);
-    const double reading = 16 + tile_.block_n / 4.0;
+    const double instruction = std::max(tile_.block_n / 2.0, 16 + tile_.block_n / 4.0);
     const double math =
-        instructions * (promotes ? kPromotionFactor : 1) * (tile_.pingpong ? kPingpongFactor : 1) *
-        (tile_.block_m == 64 ? kLoneFactor : 1) *
-        (1 + kClusterDrag * (choice_.cluster_m * choice_.cluster_n - 1) / tile_.stages) *
-        (kMathFactor * std::max(tile_.block_n / 2.0, reading) + kOperandReadFactor * reading);
+        kMathFactor * instruction * instructions * (promotes ? kPromotionFactor : 1) *
+        (tile_.pingpong ? kPingpongFactor : 1) * (tile_.block_m == 64 ? kLoneFactor : 1) *
+        (1 + kClusterDrag * (choice_.cluster_m * choice_.cluster_n - 1) / tile_.stages);
 
     const Lines a = lines(plan_.a, m_, tile_.block_m, choice_.cluster_n);
     const Lines b = lines(plan_.b, n_, tile_.block_n, choice_.cluster_m);
     const double requested = requests(a, true) + requests(b, false);
-    const double arriving = a.arriving + b.arriving;
     const double shared =
         (choice_.cluster_n > 1) * a.arriving + (choice_.cluster_m > 1) * b.arriving;
-    const double loads = kLineRequest * requested + kLineArrival * arriving + kLineShared * shared +
+    const double loads = kLineRequest * requested + kLineShared * shared +
                          kLineOutside * (a.outside + b.outside) / rounds;
     const double strays = plan_.a.strays * a.arriving + plan_.b.strays * b.arriving;
     const double step =
         longest(sharing * math * (1 - kIdleGain * (1 - busy)), sharing * loads,
                 kStep + shares * kClusterStep + kInstruction * instructions / consumers +
-                    tile_.realigns * kPairStep + (strays > 0) * kStrayStep + kStrayLine * strays,
-                (kLoadLatency + shares * kClusterLatency) / tile_.stages);
+                    (strays > 0) * kStrayStep + kStrayLine * strays,
+                kLoadLatency / tile_.stages);
 
     // An epilogue hides behind the other consumer's main loop, or the other block's.
     const double loop = steps_ * step,
                  epilogue = wgmma_epilogue(consumers) * (1 + kPairCrowding * (sharing - 1));
-    const double pace = tile_.pingpong
-                            ? longest(loop + kPingpongCrowding * epilogue, (loop + epilogue) / 2,
-                                      activates() * kUnsharedOrder * kActivationShared *
-                                          tile_.block_m * tile_.block_n / 128)
+    const double activations =
+        activates() * kValuePingpongActivation * tile_.block_m * tile_.block_n / 128;
+    const double pace = tile_.pingpong ? longest(loop + kPingpongCrowding * epilogue,
+                                                 (loop + epilogue) / 2, activations)
                         : sharing >= 2 ? longest(loop, loop / 2 + epilogue)
                                        : loop + epilogue;
-    const double launch = kHopperLaunch + (filled > 0.5) * kExposedStart + filled * kCrowdedStart +
+    const double launch = kHopperLaunch + (filled > 0.5) * kExposedStart +
                           (strays > 0) * kStrayLaunch + choice_.placed * kPlacedLaunch +
-                          (consumers - 1) * kConsumerStart + kClusterBlock * (cluster - 1) * filled;
+                          kClusterBlockLaunch * (cluster - 1) * filled;
     const double stored =
         kCacheStoreFactor * tile_.block_m * tile_.block_n * result_bytes_ / choice_.cluster_k;
     return launch + epilogue +
@@ -506,36 +361,31 @@ class Model {
     const double rows = m_ / std::ceil(m_ / tile_.block_m),
                  columns = n_ / std::ceil(n_ / tile_.block_n);
     const double elements = (tile_.block_m + tile_.block_n) * tile_.block_k / threads;
-    const auto load = [&](const Feed& feed, double lines, int block) {
-      const bool is_short = (feed.major == Major::kK ? tile_.block_k : block) < 64;
-      return lines * std::min<double>(k_, plan_.split_depth) / threads *
-             (tile_.loads_pairs() ? kPairedElementLoad + is_short * kPairedShortLine
-                                  : kLaneElementLoad);
-    };
     const double values = tile_.block_m * tile_.block_n / threads;
-    const bool finishes = s_.d_column_major || has_formula();
-    const bool pairs = tile_.loads_pairs();
+    const bool finishes = s_.d_column_major || has_formula(), pairs = tile_.loads_pairs();
 
     const double prefetched = std::min(steps_, 192.0 / tile_.block_k);
     const double loop =
         pairs ? kPairedStart + steps_ * (kPairedStep + kPairedElementLatency * elements)
               : steps_ * (kLaneCachedStep + kLaneElementLatency * elements) +
                     (steps_ - prefetched) * kLaneDistantStep;
-    const double chain =
-        kLaneStart + loop + values * kLaneValueLatency + finishes * kLaneFinishLatency;
-    const double loads = load(plan_.a, rows, tile_.block_m) +
-                         load(plan_.b, columns, tile_.block_n) +
-                         steps_ * elements * (pairs ? kPairedElementIssue : kLaneElementIssue);
-    const double store = kLaneValueStore + finishes * kLaneValueFinish;
-    const double work = waves * (kLaneWaveStart + loads +
-                                 values * (steps_ * tile_.block_k * kLaneMultiply + store));
-    const double busiest =
-        std::ceil(clusters_ / device_.multiprocessors) * work +
-        kLaneStacking * std::min(1.0, clusters_ / device_.multiprocessors) * work;
+    const double chain = loop + finishes * kLaneFinishLatency;
+
+    const auto load = [&](const Feed& feed, double lines, int block) {
+      const bool is_short = (feed.major == Major::kK ? tile_.block_k : block) < 64;
+      return lines * std::min<double>(k_, plan_.split_depth) / threads *
+             (pairs ? kPairedElementLoad + is_short * kPairedShortLine : kLaneElementLoad);
+    };
+    const double work =
+        waves * (kLaneWaveStart + load(plan_.a, rows, tile_.block_m) +
+                 load(plan_.b, columns, tile_.block_n) +
+                 steps_ * elements * (pairs ? kPairedElementIssue : kLaneElementIssue) +
+                 values * (kLaneValueStore + finishes * kLaneValueFinish));
+    const double share = clusters_ / device_.multiprocessors;
+    const double busiest = (std::ceil(share) + kLaneStacking * std::min(1.0, share)) * work;
     return kLaneLaunch + kLaneSerialShare * busiest +
            longest(occupancy().rounds * chain, busiest,
-                   (pairs ? kPairedReadFactor : kLaneReadFactor) * traffic() +
-                       partial_sectors(tile_.block_n * result_bytes_));
+                   kLaneReadFactor * traffic() + partial_sectors(tile_.block_n * result_bytes_));
   }
 
   // Here the block is a thread's or a wave's, and `clusters_` counts those.

@@ -1,4 +1,4 @@
-"""Fits the constants of csrc/plan/cost_model.cpp to the times from time_plans.py. Needs SciPy."""
+"""Fits the constants of csrc/plan/cost_constants.h to times from time_plans.py. Needs SciPy."""
 
 import argparse
 import collections
@@ -24,9 +24,10 @@ from torch_tilegemm._plans import set_tuned
 
 Vector = NDArray[np.float64]
 
+CONSTANTS = COST_MODEL.with_name("cost_constants.h")
 CONSTANT = re.compile(r"^constexpr double (k\w+) =\s+([\d.]+);", re.MULTILINE)
 
-# Follows the model's source, in which the constants have become variables.
+# Follows the model's source, whose constants have become variables.
 PROBE = """
 #undef predict_microseconds
 namespace tilegemm::detail {
@@ -62,13 +63,13 @@ def read(files: Sequence[Path]) -> list[Timed]:
     return timed
 
 
-def probe_source(model: str, count: int) -> str:
-    indices = iter(range(count))
-    variables = CONSTANT.sub(lambda it: f"double& {it[1]} = constants[{next(indices)}];", model)
-    return (
-        '#include "plan/cost_model.h"\n#define predict_microseconds fitted_microseconds\n'
-        f"static double constants[{count}];\n{variables}{PROBE}"
+def probe_source(names: Sequence[str]) -> str:
+    variables = f"static double constants[{len(names)}];\n" + "".join(
+        f"static double& {name} = constants[{index}];\n" for index, name in enumerate(names)
     )
+    model = COST_MODEL.read_text().replace(f'#include "plan/{CONSTANTS.name}"', variables)
+    renaming = "#define predict_microseconds fitted_microseconds"
+    return f'#include "plan/cost_model.h"\n{renaming}\n{model}{PROBE}'
 
 
 def predictor(library: Path, timings: Sequence[Timed]) -> Callable[[Vector], list[Vector]]:
@@ -96,14 +97,16 @@ def fit(
 ) -> Vector:
     """Least squares on logarithms. Plans count most that nearly win, or were ever predicted to."""
     weights = [(timed.microseconds.min() / timed.microseconds) ** 4 for timed in timings]
+    # The named suites are shapes that people have, and would be lost among the random ones.
+    stresses = [1 if timed.shape.suite.startswith(("fit", "random")) else 2.5 for timed in timings]
 
     def residuals(steps: Vector) -> Vector:
         parts = [0.15 * steps]  # A constant that no plan tests stays where it is.
-        for timed, weight, times in zip(
-            timings, weights, predict(start * np.exp(steps)), strict=True
+        for timed, stress, weight, times in zip(
+            timings, stresses, weights, predict(start * np.exp(steps)), strict=True
         ):
             error = np.log(times / timed.microseconds)
-            parts.append(weight * (error - 0.7 * np.average(error, weights=weight)))
+            parts.append(stress * weight * (error - 0.8 * np.average(error, weights=weight)))
         return np.concatenate(parts)
 
     found = 0 * start
@@ -130,11 +133,12 @@ def main() -> None:
     parser.add_argument("--write", action="store_true", help="put the constants in the source")
     args = parser.parse_args()
 
-    model = COST_MODEL.read_text()
-    start = np.array([float(value) for _, value in CONSTANT.findall(model)])
+    header = CONSTANTS.read_text()
+    names, values = zip(*CONSTANT.findall(header), strict=True)
+    start = np.array(values, dtype=float)
     with tempfile.TemporaryDirectory() as folder:
         probe = Path(folder, "probe.cpp")
-        probe.write_text(probe_source(model, len(start)))
+        probe.write_text(probe_source(names))
         with h100_planner(Path(folder), probe) as library:
             timings = read(args.files)
             predict = predictor(library, timings)
@@ -143,8 +147,8 @@ def main() -> None:
     report("after", timings, predict(constants))
     if args.write:
         texts = (np.format_float_positional(it, 3, fractional=False, trim="-") for it in constants)
-        COST_MODEL.write_text(
-            CONSTANT.sub(lambda it: f"constexpr double {it[1]} = {next(texts)};", model)
+        CONSTANTS.write_text(
+            CONSTANT.sub(lambda it: f"constexpr double {it[1]} = {next(texts)};", header)
         )
 
 
