@@ -225,6 +225,14 @@ class Model {
                               : kValueOfUnalignedC);
   }
 
+  double wgmma_activation(int consumers) const {
+    if (!activates()) return 0;
+    const double repeats = tile_.block_m / 64 / consumers;
+    return repeats *
+           (kSlabActivation * ceil_div(tile_.block_n, 64) +
+            kValueActivation * tile_.block_n / 2 * ceil_div(consumers, choice_.cluster_k));
+  }
+
   double wgmma_epilogue(int consumers) const {
     const double values = tile_.block_m * tile_.block_n / (128.0 * consumers);
     double value = kValueStore + (result_bytes_ == 4) * kValueWide;
@@ -241,10 +249,7 @@ class Model {
     const double cluster_sum =
         kClusterSum + kClusterRank * choice_.cluster_k +
         values * (kValueShared * consumers + kValueGathered * (choice_.cluster_k - 1));
-    const double slabs = 2 * values / tile_.block_n * ceil_div(tile_.block_n, 64);
-    const double activation = kSlabActivation * slabs +
-                              kValueActivation * values * ceil_div(consumers, choice_.cluster_k);
-    return kTileStart + activates() * activation +
+    return kTileStart + wgmma_activation(consumers) +
            (has_terms() || result_bytes_ == 4 || !has_aligned_stores()) * kFormulaStart +
            values * value * (1 + kEpilogueCrowding * (consumers - 1)) +
            (choice_.cluster_k > 1) * cluster_sum;
@@ -289,8 +294,9 @@ class Model {
                  epilogue = wgmma_epilogue(consumers) * (1 + kPairCrowding * (sharing - 1));
     const double activations =
         activates() * kValuePingpongActivation * tile_.block_m * tile_.block_n / 128;
-    const double pace = tile_.pingpong ? longest(loop + kPingpongCrowding * epilogue,
-                                                 (loop + epilogue) / 2, activations)
+    const double pace = tile_.pingpong
+                            ? longest(loop + kPingpongCrowding * (epilogue - wgmma_activation(1)),
+                                      (loop + epilogue) / 2, activations)
                         : sharing >= 2 ? longest(loop, loop / 2 + epilogue)
                                        : loop + epilogue;
     const double launch = kHopperLaunch + (filled > 0.5) * kExposedStart +
