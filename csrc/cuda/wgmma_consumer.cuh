@@ -75,7 +75,7 @@ class WgmmaConsumer {
   }
 
   TILEGEMM_DEVICE void multiply(const Task& task, int steps, Sums& sums) {
-    if (Layout::kPromotes || steps == 0) sums = {};
+    if constexpr (Layout::kPromotes) sums = {};
     // A warpgroup whose rows are all outside leaves the tensor cores to the others.
     const bool idles =
         sm90::uniform(task.rows) <= first_row_ && launch_.groups.axis != Groups::Axis::kDepth;
@@ -96,7 +96,12 @@ class WgmmaConsumer {
     if constexpr (!Layout::kPromotes) {
       sm90::wait_for_wgmma<0>();
       sm90::pin(sums);
-      if (steps > 0 && !idles) release(position_.previous());
+      if (steps == 0) {
+        sums = {};
+        arch::sync_wave();  // Keeps the branch: without one, every tile would select each sum.
+      } else if (!idles) {
+        release(position_.previous());
+      }
     }
   }
 

@@ -30,6 +30,7 @@ struct ReduceKernel {
   static constexpr int kMinBlocks = 2;
   static constexpr int kSharedBytes = kThreads * 16;
   static constexpr bool kOnTarget = true;
+  static constexpr bool kAwaitsPriorKernel = true;
   static constexpr int kLength = 16 / sizeof(Sum);
   static constexpr int kLoadsInFlight = 8;
   using Sums = Vector<Sum, kLength>;
@@ -37,6 +38,34 @@ struct ReduceKernel {
   static TILEGEMM_DEVICE void accumulate(Sums& total, const Sums& part) {
     TILEGEMM_UNROLL
     for (int i = 0; i < kLength; ++i) total.elements[i] = plus(total.elements[i], part.elements[i]);
+  }
+
+  // Of every `teams`-th partial from `team` on.
+  template <bool kIsWhole>
+  static TILEGEMM_DEVICE Sums add_up(const ReduceParams& params, const Run<kLength>& run,
+                                     int team) {
+    const Reduce& reduce = params.reduce;
+    const Sum* source = run.template first<Sum>(reduce.partials) + team * reduce.stride;
+    const int64_t stride = params.teams * reduce.stride;
+    arch::wait_for_prior_kernel();
+    arch::allow_next_kernel();
+
+    Sums total{};
+    TILEGEMM_NO_UNROLL
+    for (int left = reduce.count - team; left > 0;) {
+      Sums parts[kLoadsInFlight] = {};
+      TILEGEMM_UNROLL
+      for (int i = 0; i < kLoadsInFlight; ++i, source += stride, left -= params.teams) {
+        if (kIsWhole && left > 0) parts[i] = *reinterpret_cast<const Sums*>(source);
+        TILEGEMM_UNROLL
+        for (int j = 0; j < kLength; ++j) {
+          if (!kIsWhole && left > 0 && j < run.count) parts[i].elements[j] = source[j];
+        }
+      }
+      TILEGEMM_UNROLL
+      for (int i = 0; i < kLoadsInFlight; ++i) accumulate(total, parts[i]);
+    }
+    return total;
   }
 
   static TILEGEMM_DEVICE void run(const ReduceParams& params) {
@@ -55,18 +84,9 @@ struct ReduceKernel {
                            .inner = matrix % uint32_t(reduce.batch.inner)};
 
     Sums total{};
-    const int count = active ? reduce.count : 0;
-    for (int first = team; first < count; first += kLoadsInFlight * params.teams) {
-      Sums parts[kLoadsInFlight] = {};
-      TILEGEMM_UNROLL
-      for (int i = 0; i < kLoadsInFlight; ++i) {
-        const int part = first + i * params.teams;
-        Matrix partial = reduce.partials;
-        partial.data = static_cast<Sum*>(partial.data) + (part < count ? part * reduce.stride : 0);
-        if (part < count) parts[i].elements = run.template read<Sum, Sum>(partial);
-      }
-      TILEGEMM_UNROLL
-      for (int i = 0; i < kLoadsInFlight; ++i) accumulate(total, parts[i]);
+    if (active) {
+      total = reduce.n % kLength == 0 ? add_up<true>(params, run, team)
+                                      : add_up<false>(params, run, team);
     }
 
     if (params.teams > 1) {

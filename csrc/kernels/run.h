@@ -59,13 +59,13 @@ struct Run {
     }
   }
 
- private:
   template <class Stored>
   TILEGEMM_DEVICE Stored* first(const Matrix& matrix) const {
     return static_cast<Stored*>(matrix.data) + outer * matrix.outer_stride +
            inner * matrix.inner_stride + row * matrix.row_stride + column * matrix.column_stride;
   }
 
+ private:
   template <class Stored>
   TILEGEMM_DEVICE bool is_whole(const Stored* address, int64_t step) const {
     return kLength > 1 && step == 1 && count == kLength &&

@@ -30,7 +30,7 @@ void launch_clear(void* data, int64_t bytes, const Stream&);
 
 // Adds up partial sums in a fixed order, then runs an epilogue of any types on them.
 struct Reduce {
-  Matrix partials;  // Row-major, of a sum type.
+  Matrix partials;  // Row-major, of a sum type, in rows that start on 16 bytes.
   int64_t count = 1;
   int64_t stride = 0;
   bool left_to_right = false;  // Slower for many partials, but the same however they are batched.
