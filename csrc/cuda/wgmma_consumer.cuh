@@ -43,7 +43,7 @@ class WgmmaConsumer {
     uint32_t count = 0;
     // While the first stage is on its way, a rehearsal of the epilogue fetches its instructions and
     // arguments. They must be the very same ones, so it is a turn of this loop.
-    for (bool rehearses = epilogue_.has_time_to_rehearse();; rehearses = false) {
+    for (bool rehearses = epilogue_.can_rehearse();; rehearses = false) {
       const Task& task = Layout::await_task(slot);
       const int steps = sm90::uniform(task.steps);
       if (steps == kNoMoreTasks) break;
@@ -75,7 +75,9 @@ class WgmmaConsumer {
   }
 
   TILEGEMM_DEVICE void multiply(const Task& task, int steps, Sums& sums) {
-    if constexpr (Layout::kPromotes) sums = {};
+    // An empty tile's sums are zero. Here that costs every tile a select for each sum, so large
+    // ones wait until after the loop. With a rehearsal, ptxas would then serialise the wgmmas.
+    if (Layout::kPromotes || (Layout::kRehearses && steps == 0)) sums = {};
     // A warpgroup whose rows are all outside leaves the tensor cores to the others.
     const bool idles =
         sm90::uniform(task.rows) <= first_row_ && launch_.groups.axis != Groups::Axis::kDepth;
@@ -96,11 +98,10 @@ class WgmmaConsumer {
     if constexpr (!Layout::kPromotes) {
       sm90::wait_for_wgmma<0>();
       sm90::pin(sums);
-      if (steps == 0) {
+      if (steps > 0 && !idles) release(position_.previous());
+      if (!Layout::kRehearses && steps == 0) {
         sums = {};
-        arch::sync_wave();  // Keeps the branch: without one, every tile would select each sum.
-      } else if (!idles) {
-        release(position_.previous());
+        arch::sync_wave();  // Keeps the branch.
       }
     }
   }

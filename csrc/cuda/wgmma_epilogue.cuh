@@ -21,7 +21,6 @@ class WgmmaEpilogue {
   using Sums = typename Layout::Sums;
   static constexpr int kFragment = Layout::kBlockN / 2;
   static constexpr int kBuffers = Layout::kSlabBuffers;
-  static constexpr bool kHasShortWay = Layout::kElementBytes == 2 && !Layout::kSplits;
   template <class Value>
   using Values = Array<Value, Sums::kSize>;
 
@@ -45,9 +44,8 @@ class WgmmaEpilogue {
                                                             : fill_buffers(float{});
   }
 
-  // A longer epilogue would hold up the main loop.
-  TILEGEMM_DEVICE bool has_time_to_rehearse() const {
-    return kHasShortWay && Sums::kSize <= 48 && params_.skips_formula &&
+  TILEGEMM_DEVICE bool can_rehearse() const {
+    return Layout::kRehearses && params_.skips_formula &&
            params_.launch.epilogue.activation == Transform::kNone;
   }
 
@@ -56,7 +54,7 @@ class WgmmaEpilogue {
     share_ = WarpShare::of(task, first_row_);
     bias_ = bias;
     if (share_.rows <= 0 || share_.columns <= 0) return;
-    if constexpr (kHasShortWay) {
+    if constexpr (Layout::kHasShortWay) {
       if (params_.skips_formula) return take_short_way(sums, rehearses);
     }
     const bool blank = sm90::uniform(task.blank);

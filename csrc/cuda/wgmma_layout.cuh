@@ -124,6 +124,10 @@ struct WgmmaLayout : Config {
     return (kRepeats - 1) * kBlockN / 2 + (columns + 7) / 8 * 4;
   }
 
+  // Of the epilogue. A rehearsal of more sums than these would hold up the main loop.
+  static constexpr bool kHasShortWay = Config::kElementBytes == 2 && Config::kMath != Math::kSplit;
+  static constexpr bool kRehearses = kHasShortWay && Sums::kSize <= 48;
+
   // The producer gives up registers only where the consumers need more than an even share.
   static constexpr bool kTradesRegisters = kConsumers * Config::kBlocksPerSm > 1;
   static constexpr int kProducerRegisters = kConsumers == 2 ? 40 : 56;

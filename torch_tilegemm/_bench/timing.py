@@ -66,7 +66,7 @@ def median_seconds(
 
     events: dict[str, list[tuple[torch.cuda.Event, torch.cuda.Event]]] = {n: [] for n in graphs}
     for name in _turns(list(graphs), 1 + _rounds(budget, round_seconds)):
-        # Even where the copies overflow it: loads that ask to be evicted first leave the rest there.
+        # Even if the copies overflow it: our streamed loads would leave older lines in place.
         flush_cache(device)
         events[name].append(_timed(graphs[name].replay))
     torch.cuda.synchronize()
