@@ -7,6 +7,7 @@ import dataclasses
 import itertools
 import json
 import random
+import statistics
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -76,7 +77,9 @@ def microseconds(
     }
 
 
-def time_shape(shape: shapes.Shape, most: int, families: Collection[str]) -> dict[str, object]:
+def time_shape(
+    shape: shapes.Shape, most: int, families: Collection[str], laps: int
+) -> dict[str, object]:
     workload = Workload(shape, GPU)
     with timing.timing_stream(GPU):
         (inputs,) = workload.make_inputs(1)
@@ -89,8 +92,8 @@ def time_shape(shape: shapes.Shape, most: int, families: Collection[str]) -> dic
         fitting = max(2, INPUT_BYTES // workload.input_bytes)
         copies = itertools.cycle(workload.make_inputs(min(fitting, len(contenders) * (calls + 1))))
         # In both orders, since the clocks drift.
-        there, back = (microseconds(dict(contenders[::way]), copies, calls) for way in (1, -1))
-    times = {name: round((there[name] + back[name]) / 2, 3) for name in there}
+        runs = [microseconds(dict(contenders[::way]), copies, calls) for way in (1, -1) * laps]
+    times = {name: round(statistics.median(run[name] for run in runs), 3) for name in runs[0]}
     return {"shape": dataclasses.asdict(shape), "plans": times}
 
 
@@ -98,13 +101,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shapes", nargs="+", help="suites, MxNxK or CSV files, as for `bench`")
     parser.add_argument("--plans", type=int, default=70, help="for each shape (%(default)s)")
+    parser.add_argument("--laps", type=int, default=1, help="more for a warm card and less noise")
     parser.add_argument("--families", default="wgmma,mma,unaligned,fma,small", help="(%(default)s)")
     parser.add_argument("--output", type=Path, required=True, help="a line of JSON for each shape")
     args = parser.parse_args()
     dense = [shape for shape in shapes.resolve(args.shapes, {}) if not shape.grouped]
     with args.output.open("a") as file:
         for shape in tqdm(dense, unit="shape", disable=None):
-            timed = time_shape(shape, args.plans, args.families.split(","))
+            timed = time_shape(shape, args.plans, args.families.split(","), args.laps)
             print(json.dumps(timed), file=file, flush=True)
 
 
