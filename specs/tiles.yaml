@@ -359,7 +359,7 @@ tiles:
   - {name: unaligned_64x128x32, family: unaligned, architectures: [sm_*], types: [float16, bfloat16],
      block: [64, 128, 32], wave: [32, 32], blocks_per_sm: 2}
 
-  # The same on pairs of elements, where rows start on 4 bytes.
+  # The same on pairs of elements, where rows start on 4 bytes. These suit a long K too.
   - {name: paired_32x64x64, family: unaligned, architectures: [sm_*], types: [float16, bfloat16],
      block: [32, 64, 64], wave: [16, 16], stages: 4, blocks_per_sm: 3}
   - {name: paired_64x32x64, family: unaligned, architectures: [sm_*], types: [float16, bfloat16],

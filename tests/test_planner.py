@@ -66,6 +66,11 @@ def test_small_unaligned_products_are_read_where_they_lie():
     assert plan.tile.startswith("unaligned") and plan.scratch_bytes == 0
 
 
+def test_narrow_products_with_even_rows_are_loaded_in_pairs():
+    plan = explain(*operands(24, 7420, 622, layout="nn"))
+    assert plan.tile.startswith("paired") and not plan.copies_a and not plan.copies_b
+
+
 def test_only_one_wave_of_blocks_is_placed():
     def any_placed(*sizes):
         plans = candidates(*operands(*sizes), tile="wgmma_128x64")

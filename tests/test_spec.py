@@ -169,6 +169,8 @@ def test_refusal_names_file_line_and_cause(write, old, new, line, cause):
         ("block: [32, 32, 32], wave: [8, 16]", "no multiple"),
         ("block: [64, 16, 16], wave: [16, 8], blocks_per_sm: 17", "from 1 to 16"),
         ("block: [128, 16, 16], wave: [16, 8]", "nothing to copy"),
+        ("block: [64, 16, 16], wave: [16, 8], stages: 2", "nothing to copy"),
+        ("block: [128, 128, 64], wave: [64, 32], stages: 3", "bytes of shared memory"),
         ("block: [128, 128, 32], wave: [64, 128]", "registers"),
     ],
 )

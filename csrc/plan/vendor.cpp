@@ -23,8 +23,8 @@ bool predicts_win(const Plan& plan, const Device& device) {
   // It multiplies accurate float32 on FMA units.
   if (tile.math == Math::kSplit) return is_long && shorter_side >= 64 && s.k >= 64;
   if (!is_16_bit || tile.family != Family::kWgmma || s.k < 256) return false;
-  // It has no Hopper kernel for unaligned rows. On a narrow product its older ones keep up, as long
-  // as they can move pairs of elements.
+  // It has no Hopper kernel for unaligned rows. On a narrow product its older ones come close, as
+  // long as they can move pairs of elements.
   const int64_t a_line = s.a.major == Major::kK ? s.k : s.m,
                 b_line = s.b.major == Major::kK ? s.k : s.n;
   const bool has_odd_lines = (a_line | b_line | (s.d_column_major ? s.m : s.n)) % 2;
