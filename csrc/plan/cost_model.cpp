@@ -270,10 +270,11 @@ class Model {
     // An instruction takes n / 2 clocks, unless reading its operands takes longer.
     const double instructions = tile_.block_m / 64 * line_bytes / 32 * (plan_.b.planes > 1 ? 6 : 1);
     const double instruction = std::max(tile_.block_n / 2.0, 16 + tile_.block_n / 4.0);
+    // Promotion makes a step so long that waiting for a cluster is lost in it.
+    const double drag = kClusterDrag * (choice_.cluster_m * choice_.cluster_n - 1) / tile_.stages;
     const double math =
-        kMathFactor * instruction * instructions * (promotes ? kPromotionFactor : 1) *
-        (tile_.pingpong ? kPingpongFactor : 1) * (tile_.block_m == 64 ? kLoneFactor : 1) *
-        (1 + kClusterDrag * (choice_.cluster_m * choice_.cluster_n - 1) / tile_.stages);
+        kMathFactor * instruction * instructions * (promotes ? kPromotionFactor : 1 + drag) *
+        (tile_.pingpong ? kPingpongFactor : 1) * (tile_.block_m == 64 ? kLoneFactor : 1);
 
     const Lines a = lines(plan_.a, m_, tile_.block_m, choice_.cluster_n);
     const Lines b = lines(plan_.b, n_, tile_.block_n, choice_.cluster_m);
