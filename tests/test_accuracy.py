@@ -1,7 +1,5 @@
 """Split float32 is safe as a default, tf32 rounds to nearest, and float8 sums don't drift."""
 
-import contextlib
-
 import accuracy
 import emulator
 import pytest
@@ -18,8 +16,7 @@ FLOAT32 = torch.finfo(torch.float32)
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
-    on_cpu = request.param == "cpu"
-    with emulator.attached("sm_90", EMULATED) if on_cpu else contextlib.nullcontext():
+    with emulator.unless_on_gpu(request.param, EMULATED):
         yield request.param
 
 

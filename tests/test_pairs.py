@@ -1,7 +1,5 @@
 """Some tiles move pairs of elements. Anything that breaks a pair must keep them from it."""
 
-import contextlib
-
 import emulator
 import pytest
 import torch
@@ -23,8 +21,7 @@ BROKEN = {
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
-    on_cpu = request.param == "cpu"
-    with emulator.attached("sm_90", [TILE]) if on_cpu else contextlib.nullcontext():
+    with emulator.unless_on_gpu(request.param, [TILE]):
         if TILE not in {tile.name for tile in tiles(request.param)}:
             pytest.skip("not built for this GPU")
         yield request.param

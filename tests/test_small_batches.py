@@ -1,7 +1,5 @@
 """The small family's short cuts, which randomly drawn calls seldom take."""
 
-import contextlib
-
 import emulator
 import pytest
 import torch
@@ -13,8 +11,7 @@ TILES = emulator.select("sm_90", ["small"]).tiles
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
-    on_cpu = request.param == "cpu"
-    with emulator.attached("sm_90", ["small"]) if on_cpu else contextlib.nullcontext():
+    with emulator.unless_on_gpu(request.param, ["small"]):
         yield request.param
 
 

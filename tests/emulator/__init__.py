@@ -103,6 +103,11 @@ def attached(architecture="sm_90", tiles=None, **options):
             torch.ops.tilegemm._detach_cpu_backend()
 
 
+def unless_on_gpu(device, tiles):
+    """`attached`, for a test that runs on real kernels when its device is a GPU."""
+    return attached("sm_90", tiles) if device == "cpu" else contextlib.nullcontext()
+
+
 @functools.cache
 def _load_machine():
     # Or our libraries would bind to the sanitizer's operator new, and torch to another delete.
