@@ -4,6 +4,8 @@
 #include <stdexcept>
 #include <string>
 
+#include "cuda/driver.h"
+
 namespace tilegemm::detail {
 namespace {
 
@@ -55,6 +57,23 @@ void check(cudaError_t status, const char* action) {
   cudaGetLastError();  // Or the next call, ours or PyTorch's, would report it again.
   throw std::runtime_error(std::string("tilegemm: ") + action +
                            " failed: " + cudaGetErrorString(status));
+}
+
+void* driver_entry_point(const char* name) {
+  void* function = nullptr;
+  cudaDriverEntryPointQueryResult found;
+#if CUDART_VERSION >= 12050
+  const cudaError_t status =
+      cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault, &found);
+#else  // This asks for the runtime's own version.
+  const cudaError_t status = cudaGetDriverEntryPoint(name, &function, cudaEnableDefault, &found);
+#endif
+  check(status, (std::string("looking up ") + name).c_str());
+  if (found != cudaDriverEntryPointSuccess || !function) {
+    throw std::runtime_error(std::string("tilegemm: the NVIDIA driver lacks ") + name +
+                             "; install a driver for CUDA 12 or later");
+  }
+  return function;
 }
 
 Device query_device(int device) {

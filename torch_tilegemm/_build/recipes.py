@@ -132,7 +132,7 @@ class Kernels:
         }
 
     def toolchain_key(self) -> str:
-        compilers = toolchain.host_compiler(), toolchain.toolkit(self.vendor).compiler
+        compilers = toolchain.host_compiler(), toolchain.toolkit(self.vendor)
         return "-".join([*self.architectures, digest(compilers, self.flags)])
 
     def prepare(self, work: Path) -> Job:
@@ -155,7 +155,7 @@ class Kernels:
             p for p in csrc.glob(f"{self.vendor}/*") if p.suffix in {".cpp", self._suffix}
         )
 
-        device_flags = [*_DEVICE_FLAGS[self.vendor], *flag_of.values(), *self.flags]
+        device_flags = [*_DEVICE_FLAGS[self.vendor], *toolkit.flags, *flag_of.values(), *self.flags]
         if torch.version.cuda is None:
             # cpp_extension tracks a GPU source's headers only under a CUDA build of torch.
             headers = {k: v for k, v in self.files().items() if not re.match(r"plan/.*\.cpp", k)}

@@ -25,6 +25,7 @@ class Toolkit:
     home: Path
     compiler: Path
     runtime: Path  # The library to link.
+    flags: tuple[str, ...]  # What the compiler needs on this machine.
 
 
 def host_compiler() -> str:
@@ -59,7 +60,9 @@ def toolkit(vendor: str) -> Toolkit:
         # torch's streams mean nothing to a second HIP runtime, so the one in its wheel comes first.
         runtimes[:0] = Path(torch.__file__).parent.glob(f"lib/{runtime}")
         if runtimes and (home / "bin" / compiler).exists():
-            return Toolkit(home, home / "bin" / compiler, runtimes[0])
+            # nvcc does not read CXX.
+            flags = (f"-ccbin={host_compiler()}",) * (vendor == "cuda" and "CXX" in os.environ)
+            return Toolkit(home, home / "bin" / compiler, runtimes[0], flags)
     raise BuildError(
         f"{compiler} with {runtime} was not found in {', '.join(map(str, homes))}. "
         f"Point {variables[0]} at the toolkit, or install it:\n    {_install_command(vendor)}"
