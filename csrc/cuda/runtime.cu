@@ -5,6 +5,7 @@
 #include <string>
 
 #include "cuda/driver.h"
+#include "plan/device_rates.h"
 
 namespace tilegemm::detail {
 namespace {
@@ -79,15 +80,21 @@ void* driver_entry_point(const char* name) {
 Device query_device(int device) {
   const int capability = 10 * attribute(cudaDevAttrComputeCapabilityMajor, device) +
                          attribute(cudaDevAttrComputeCapabilityMinor, device);
-  const double memory_gigahertz = attribute(cudaDevAttrMemoryClockRate, device) * 1e-6;
-  const int bus_bytes = attribute(cudaDevAttrGlobalMemoryBusWidth, device) / 8;
-  Device facts{
-      .architecture = "sm_" + std::to_string(capability),
+  const std::string architecture = "sm_" + std::to_string(capability);
+  const ReportedRates rates{
+      .architecture = architecture,
       .multiprocessors = attribute(cudaDevAttrMultiProcessorCount, device),
+      .kilohertz = attribute(cudaDevAttrClockRate, device),
+      .memory_kilohertz = attribute(cudaDevAttrMemoryClockRate, device),
+      .memory_bus_bits = attribute(cudaDevAttrGlobalMemoryBusWidth, device),
+  };
+  Device facts{
+      .architecture = architecture,
+      .multiprocessors = rates.multiprocessors,
       .shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
       .l2_bytes = attribute(cudaDevAttrL2CacheSize, device),
-      .gigahertz = attribute(cudaDevAttrClockRate, device) * 1e-6,
-      .gigabytes_per_second = 2 * memory_gigahertz * bus_bytes,
+      .gigahertz = rates.gigahertz(),
+      .gigabytes_per_second = rates.gigabytes_per_second(),
   };
   const bool has_hopper_kernels = std::ranges::any_of(
       built_tiles(), [](const Tile& tile) { return tile.family == Family::kWgmma; });

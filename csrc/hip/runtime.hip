@@ -3,6 +3,8 @@
 #include <stdexcept>
 #include <string>
 
+#include "plan/device_rates.h"
+
 namespace tilegemm::detail {
 namespace {
 
@@ -19,14 +21,21 @@ Device query_device(int device) {
   hipDeviceProp_t properties;
   check(hipGetDeviceProperties(&properties, device), "reading the GPU's properties");
   const std::string target = properties.gcnArchName;  // Such as "gfx942:sramecc+:xnack-".
-  const double memory_gigahertz = properties.memoryClockRate * 1e-6;
-  return {
-      .architecture = target.substr(0, target.find(':')),
+  const std::string architecture = target.substr(0, target.find(':'));
+  const ReportedRates rates{
+      .architecture = architecture,
       .multiprocessors = properties.multiProcessorCount,
+      .kilohertz = properties.clockRate,
+      .memory_kilohertz = properties.memoryClockRate,
+      .memory_bus_bits = properties.memoryBusWidth,
+  };
+  return {
+      .architecture = architecture,
+      .multiprocessors = rates.multiprocessors,
       .shared_bytes = static_cast<int>(properties.sharedMemPerBlock),
       .l2_bytes = properties.l2CacheSize,
-      .gigahertz = properties.clockRate * 1e-6,
-      .gigabytes_per_second = 2 * memory_gigahertz * properties.memoryBusWidth / 8,
+      .gigahertz = rates.gigahertz(),
+      .gigabytes_per_second = rates.gigabytes_per_second(),
   };
 }
 
