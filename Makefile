@@ -37,7 +37,6 @@ stress: $(VENV)/.installed
 
 # What is too slow for CI: every tile once, both ends of the torch range, and every way to install.
 release-check: $(VENV)/.test
-	$(PIP) transformers
 	$(RUN) python -m pytest -n auto --maxprocesses 12 --release $(ARGS)
 	PYTHON="$(CURDIR)/$(BIN)/python" .ci/hip --all
 

@@ -3,6 +3,7 @@
 Every install shares this environment's build cache, so each binding is compiled only once.
 """
 
+import importlib.metadata
 import json
 import os
 import shutil
@@ -13,12 +14,13 @@ from pathlib import Path
 import pytest
 import torch
 
-from torch_tilegemm import _spec
+from torch_tilegemm import _spec, _version
 
 ROOT = Path(__file__).parents[1]
 SOURCES = ["csrc", "specs", "tools", "torch_tilegemm"]
 SOURCES += ["LICENSE", "MANIFEST.in", "pyproject.toml", "setup.py"]
-OLDEST_TORCH, NEWEST_TORCH = "torch==2.11.*", "torch==2.14.*"
+OLDEST_TORCH = "torch==2.11.*"
+NEWEST_TORCH = "torch=={}.{}.*".format(*_version.NEWEST_TESTED_TORCH)
 
 release = pytest.mark.release
 
@@ -58,7 +60,8 @@ class Environment:
         self.folder, self.python = folder, folder / "bin" / "python"
         creator = [ROOT / "tools/create_venv.py"] if has_torch else ["-m", "venv"]
         run(sys.executable, *creator, folder, cwd=folder.parent)
-        for link in folder.glob("lib/*/site-packages/outer-environment.pth"):
+        (self.site,) = folder.glob("lib/*/site-packages")
+        for link in self.site.glob("outer-environment.pth"):
             # As plain paths, which leave out an editable install of this very package.
             paths = [line.split("'")[1] for line in link.read_text().splitlines()]
             link.write_text(
@@ -110,10 +113,24 @@ def empty(tmp_path):
     shutil.rmtree(tmp_path / "empty")  # With a CUDA torch it holds several gigabytes.
 
 
+def files_in(folder):
+    return (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
+
+
 def test_folder(source, environment):
+    expected = {*files_in(source / "torch_tilegemm")}
+    expected |= {
+        name / it for name in map(Path, ["csrc", "specs"]) for it in files_in(source / name)
+    }
     environment.pip("install", source)
     shutil.rmtree(source)
     environment.assert_ready()
+    assert expected <= {*files_in(environment.site / "torch_tilegemm")}
+    (installed,) = importlib.metadata.distributions(
+        name="torch_tilegemm", path=[str(environment.site)]
+    )
+    assert installed.version == _version.__version__
+    assert "torch>=2.11" in installed.requires  # With no upper bound.
     assert "binding" in environment.run("-m", "torch_tilegemm", "info")
     assert "1x2x3" in environment.run("-m", "torch_tilegemm", "bench", "1x2x3", "--seconds", "0")
 

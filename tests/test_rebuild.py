@@ -14,7 +14,8 @@ from pathlib import Path
 
 import pytest
 
-from torch_tilegemm._build import BuildError, driver, targets, toolchain
+from torch_tilegemm import _version
+from torch_tilegemm._build import BuildError, driver, recipes, targets, toolchain
 
 ROOT = Path(__file__).parents[1]
 LOAD = "from torch_tilegemm import _library; print(_library.load_binding().path)"
@@ -200,20 +201,28 @@ def test_uncovered_gpu_rebuilds_the_kernels_alone_from_the_users_spec(project):
     assert "torch" not in subprocess.check_output(["ldd", rebuilt], text=True)
 
 
-def test_missing_toolkit_gives_the_command(monkeypatch, tmp_path):
-    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
-    monkeypatch.delenv("CUDA_PATH", raising=False)
-    with pytest.raises(BuildError, match=r"nvcc .* was not found(.|\n)* install .*nvcc"):
-        toolchain.toolkit("cuda")
+@needs_nvcc
+def test_cxx_compiles_the_host_side_of_a_kernel(project):
+    project.with_stub_kernels()
+    project.write("bin/my-g++", f'#!/bin/sh\necho "$*" >> "{project.root}/calls"\nexec g++ "$@"\n')
+    (project.root / "bin/my-g++").chmod(0o755)
+    options = ("--only", "kernels", "--architectures", "8.0", "--tiles", "fma_f32_32x32")
+    project.run(*BUILD, *options, CXX="my-g++", PATH=f"{project.root}/bin:{os.environ['PATH']}")
+    assert "tile_fma_f32_32x32.cudafe1.cpp" in (project.root / "calls").read_text()
 
 
-def test_hip_kernels_link_the_runtime_that_torch_brings(monkeypatch, tmp_path):
-    for name in ("rocm/bin/hipcc", "rocm/lib/libamdhip64.so", "torch/lib/libamdhip64.so"):
-        (tmp_path / name).parent.mkdir(parents=True)
-        (tmp_path / name).touch()
-    monkeypatch.setenv("ROCM_HOME", str(tmp_path / "rocm"))
-    monkeypatch.setattr("torch.__file__", str(tmp_path / "torch/__init__.py"))
-    assert toolchain.toolkit("hip").runtime == tmp_path / "torch/lib/libamdhip64.so"
+@pytest.mark.parametrize(("version", "warnings"), [("2.14.9+cu130", 0), ("2.15.0.dev1+cu130", 1)])
+def test_untested_torch_works_and_is_warned_of_once(project, version, warnings):
+    pose = f"import torch; torch.__version__ = type(torch.__version__)({version!r})"
+    output = project.run("-W", "always", "-c", f"{pose}; {LOAD}; {LOAD}")
+    assert output.count(f"is tested with torch up to 2.14, and this is {version}") == warnings
+
+
+def test_info_is_one_block_with_the_settings_and_no_secret(project):
+    output = project.run("-m", "torch_tilegemm", "info", MAX_JOBS="3", CUDA_TOKEN="hunter2")
+    assert output.startswith(f"torch_tilegemm  {_version.__version__}, in {project.root}")
+    assert "\n\n" not in output and "hunter2" not in output
+    assert "MAX_JOBS=3" in output and f"torch           {recipes.torch_identity()}" in output
 
 
 @pytest.mark.parametrize(

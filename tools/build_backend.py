@@ -5,11 +5,14 @@ hides. pip still runs the backend with the target's Python, so that can be asked
 Only what it lacks is requested, so an install that has everything needs no network.
 """
 
+import ctypes.util
 import importlib.metadata
 import json
 import os
 import subprocess
 import sys
+import types
+from pathlib import Path
 from typing import Any
 
 # What the build imports: the oldest version that serves, and what to ask for otherwise.
@@ -18,7 +21,7 @@ _NEEDS = {
     "pyyaml": ((5, 1), "pyyaml>=5.1"),
     "filelock": ((3, 0), "filelock"),
     "ninja": ((1, 10), "ninja"),
-    "torch": ((2, 11), "torch>=2.11,<2.15"),
+    "torch": ((2, 11), "torch>=2.11"),
 }
 
 
@@ -47,12 +50,26 @@ def _missing(names: list[str]) -> list[str]:
     return [_NEEDS[name][1] for name in names if not serves(name)]
 
 
+def _missing_compiler(has_torch: bool) -> list[str]:
+    """NVIDIA's wheels, where kernels are to be built and no toolkit suits torch."""
+    if not (os.environ.get("TORCH_CUDA_ARCH_LIST") or ctypes.util.find_library("cuda")):
+        return []
+    if not has_torch:  # The torch that comes with them pins their version.
+        return ["cuda-toolkit[nvcc,nvvm,crt,cccl,cudart]"]
+    # An empty stand-in for the package, whose __init__ would load the libraries yet to be built.
+    package = sys.modules["torch_tilegemm"] = types.ModuleType("torch_tilegemm")
+    package.__path__ = [str(Path(__file__).resolve().parents[1] / "torch_tilegemm")]
+    from torch_tilegemm._build import request
+
+    return request.missing_requirements()
+
+
 def get_requires_for_build_sdist(config_settings: object = None) -> list[str]:
     return _missing(["setuptools"])
 
 
 def get_requires_for_build_wheel(config_settings: object = None) -> list[str]:
-    return _missing(list(_NEEDS))
+    return _missing(list(_NEEDS)) + _missing_compiler(has_torch=not _missing(["torch", "filelock"]))
 
 
 get_requires_for_build_editable = get_requires_for_build_wheel

@@ -8,6 +8,7 @@ import functools
 import os
 import shlex
 import sys
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from ._build.driver import say
 from ._build.recipes import DEFAULT_SPEC, digest
 from ._paths import CSRC, INSTALLED_LIBRARIES
 from ._tuning import TuningFile
+from ._version import NEWEST_TESTED_TORCH, __version__
 
 _COMMANDS_THAT_MULTIPLY = {"bench", "check", "tune"}
 _CHANGES = {
@@ -45,6 +47,8 @@ def command_needs_no_ops() -> bool:
 @functools.cache
 def load_binding() -> Library:
     """Registers the ops."""
+    if doubt := untested_torch():
+        warnings.warn(doubt, stacklevel=2)
     try:
         library = _obtain(Binding())
     except BuildError as error:
@@ -57,6 +61,18 @@ def load_binding() -> Library:
             "Delete that file, and the next import rebuilds it."
         ) from None
     return library
+
+
+def untested_torch() -> str | None:
+    """What to tell the user of a torch that is newer than any tested."""
+    release = tuple(map(int, torch.__version__.split(".")[:2]))
+    if release <= NEWEST_TESTED_TORCH:
+        return None
+    newest = ".".join(map(str, NEWEST_TESTED_TORCH))
+    return (
+        f"torch_tilegemm {__version__} is tested with torch up to {newest}, and this is "
+        f"{torch.__version__}. `python -m torch_tilegemm check` shows whether all is well."
+    )
 
 
 def provide_kernels(device: int) -> None:

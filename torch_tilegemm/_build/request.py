@@ -1,14 +1,16 @@
 """What the environment asks to be built, and putting that into a folder."""
 
+import contextlib
 import os
 import re
 from pathlib import Path
 
 from .._paths import write_atomically
-from . import targets
+from . import targets, toolchain
 from .driver import build
 from .recipes import DEFAULT_SPEC, Binding, Kernels
 from .store import Library
+from .toolchain import BuildError
 
 SPEC_COPY = "spec.yaml"  # A user's spec, kept beside the kernels so that a rebuild uses it too.
 
@@ -33,6 +35,15 @@ def kernels_from_environment() -> Kernels | None:
         return None
     spec = spec_from_environment() or DEFAULT_SPEC
     return Kernels(architectures, spec, selection_from_environment()).supported()
+
+
+def missing_requirements() -> list[str]:
+    """What an installer must add so that the kernels that the environment asks for can be built."""
+    with contextlib.suppress(BuildError):  # The build itself reports a bad list of architectures.
+        vendors = set(map(targets.vendor_of, targets.from_environment()))
+        if vendors == {"cuda"} and (requirement := toolchain.missing_nvcc_requirement()):
+            return [requirement]
+    return []
 
 
 def install(recipe: Binding | Kernels, folder: Path) -> Library:
