@@ -6,21 +6,30 @@ Every install shares this environment's build cache, so each binding is compiled
 import importlib.metadata
 import json
 import os
+import re
+import shlex
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import filelock
 import pytest
 import torch
 
 from torch_tilegemm import _spec, _version
+from torch_tilegemm._build import store, toolchain
 
 ROOT = Path(__file__).parents[1]
 SOURCES = ["csrc", "specs", "tools", "torch_tilegemm"]
 SOURCES += ["LICENSE", "MANIFEST.in", "pyproject.toml", "setup.py"]
 OLDEST_TORCH = "torch==2.11.*"
 NEWEST_TORCH = "torch=={}.{}.*".format(*_version.NEWEST_TESTED_TORCH)
+
+FOR_HOPPER = {"TORCH_CUDA_ARCH_LIST": "9.0", "TILEGEMM_TILES": "wgmma_64x16"}
+BUILD_KERNELS = ("-m", "torch_tilegemm", "build", "--only", "kernels")
+# Loads each library in turn. The last is ours, and every symbol of it must resolve.
+LOAD = "import ctypes, sys; assert [*map(ctypes.CDLL, sys.argv[1:])][-1].tilegemm_backend()"
 
 release = pytest.mark.release
 
@@ -39,7 +48,7 @@ print(json.dumps({"include": str(include), "binding": str(binding.path), "torch"
 """
 
 
-def run(*command, cwd, **variables):
+def run(*command, cwd, status=0, **variables):
     own = ("TILEGEMM_LIBRARIES", "PYTHONPATH", "TORCH_CUDA_ARCH_LIST", "PYTORCH_ROCM_ARCH")
     environment = {name: value for name, value in os.environ.items() if name not in own}
     result = subprocess.run(
@@ -50,8 +59,8 @@ def run(*command, cwd, **variables):
         text=True,
         timeout=3600,
     )
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout
+    assert result.returncode == status, result.stdout + result.stderr
+    return result.stderr if status else result.stdout
 
 
 class Environment:
@@ -86,6 +95,53 @@ class Environment:
         facts = self.use(TILEGEMM_REBUILD="0")
         assert Path(facts["include"]).is_relative_to(home or self.folder)
         assert Path(facts["binding"]).is_relative_to(home or self.folder)
+
+    def kernels(self):
+        (library,) = self.site.glob("torch_tilegemm/_lib/kernels-*.so")
+        return library
+
+    def pose_torch(self, cuda=None, hip=None):
+        """Gives it a torch of its own, made of links, that claims to be for another back end."""
+        real, own = Path(torch.__file__).parent, self.site / "torch"
+        for folder in (".", "lib"):
+            (own / folder).mkdir()
+            for path in (real / folder).iterdir():
+                if path.name not in ("lib", "version.py", "__pycache__"):
+                    (own / folder / path.name).symlink_to(path)
+        claim = f"\ncuda, hip = {cuda!r}, {hip!r}\n"
+        (own / "version.py").write_text((real / "version.py").read_text() + claim)
+
+
+class BareMachine:
+    """Hides every GPU toolkit of the real one from a copy of the sources."""
+
+    def __init__(self, folder, source):
+        self.bin, self.cache = folder / "bin", folder / "cache"
+        self.bin.mkdir()
+        for program in Path("/usr/bin").iterdir():
+            if program.name not in ("nvcc", "hipcc"):
+                (self.bin / program.name).symlink_to(program)
+        finder = source / "torch_tilegemm/_build/toolchain.py"
+        for home in ('"/usr/local/cuda"', '"/opt/rocm"'):
+            assert home in finder.read_text()
+            finder.write_text(finder.read_text().replace(home, '"/nonexistent"'))
+        # Bindings are shared with other tests. Kernels are not, or no compiler would be needed.
+        (self.cache / "libraries").mkdir(parents=True)
+        for library in store.libraries(store.cache_folder(), "binding"):
+            for path in (library.path, library.manifest):
+                shutil.copy(path, self.cache / "libraries")
+        self.variables = dict.fromkeys(["CUDA_HOME", "CUDA_PATH", "ROCM_HOME", "ROCM_PATH"], "")
+        self.variables |= {"PATH": str(self.bin), "TILEGEMM_CACHE": str(self.cache)}
+
+    def job(self, architecture):
+        """What the build was told to do."""
+        (file,) = self.cache.glob(f"work/kernels-{architecture}-*/job.json")
+        return json.loads(file.read_text())
+
+
+@pytest.fixture
+def bare(tmp_path, source):
+    return BareMachine(tmp_path, source)
 
 
 @pytest.fixture
@@ -218,14 +274,79 @@ def test_docker_build_compiles_every_tile_once(source, environment):
     """No GPU, and TORCH_CUDA_ARCH_LIST. sm_90 has nearly every tile, and the rest are added."""
     environment.pip("install", source, TORCH_CUDA_ARCH_LIST="9.0")
     environment.assert_ready()
-    (manifest,) = environment.folder.glob("lib/*/site-packages/torch_tilegemm/_lib/kernels-*.json")
-    built = json.loads(manifest.read_text())
+    built = json.loads(environment.kernels().with_suffix(".json").read_text())
     assert any(name.startswith("wgmma") for name in built["tiles"])
     assert built["notes"] == [] and built["size"] <= 30e6
 
     for tile in _spec.load().tiles:
         if tile.name not in built["tiles"] and tile.architectures[0].startswith("sm_"):
             options = ("--architectures", tile.architectures[0], "--tiles", tile.name)
-            environment.run(
-                "-m", "torch_tilegemm", "build", "--only", "kernels", "--strict", *options
-            )
+            environment.run(*BUILD_KERNELS, "--strict", *options)
+
+
+@release
+@pytest.mark.parametrize("requirement", [OLDEST_TORCH, NEWEST_TORCH])
+def test_cuda_torch_and_no_toolkit(source, empty, bare, requirement):
+    """The install borrows a compiler, and a rebuild says how to get one for good."""
+    empty.pip("install", requirement)
+    before = set(empty.pip("freeze").splitlines())
+    empty.pip("install", source, **bare.variables, **FOR_HOPPER)
+    empty.assert_ready()
+    empty.run("-c", LOAD, empty.kernels())
+    assert "pip-build-env" in bare.job("sm_90")["device_compiler"]
+
+    rebuild = (*BUILD_KERNELS, "--architectures", "8.0", "--tiles", "mma_64x64")
+    advice = empty.run(*rebuild, status=1, **bare.variables).splitlines()[-1]
+    run(*shlex.split(advice), cwd=empty.folder)
+    empty.run("-c", LOAD, empty.run(*rebuild, **bare.variables).strip())
+    assert bare.job("sm_80")["device_compiler"] == str(empty.site / "nvidia/cu13/bin/nvcc")
+    assert before <= set(empty.pip("freeze").splitlines())
+
+
+@release
+def test_no_torch_and_no_toolkit(source, empty, bare):
+    """As for any builder that sees no target, such as uv."""
+    empty.pip("install", "--no-deps", source, **bare.variables, **FOR_HOPPER)
+    empty.run("-c", LOAD, empty.kernels())
+    assert "pip-build-env" in bare.job("sm_90")["device_compiler"]
+
+
+@release
+def test_oldest_cuda_as_the_error_says_to_install_it(source, environment, bare, tmp_path):
+    version = ".".join(map(str, toolchain.OLDEST_CUDA))
+    environment.pose_torch(cuda=version)
+    error = environment.pip("install", source, status=1, **bare.variables, **FOR_HOPPER)
+    (packages,) = re.findall(r"conda install (.*)", error)
+    run("micromamba", "create", "-y", "-p", tmp_path / "conda", *packages.split(), cwd=tmp_path)
+    (bare.bin / "nvcc").symlink_to(tmp_path / "conda/bin/nvcc")
+    environment.pip("install", source, **bare.variables, **FOR_HOPPER)
+    environment.run("-c", LOAD, environment.kernels())
+    info = environment.run("-m", "torch_tilegemm", "info", **bare.variables)
+    assert f"{tmp_path}/conda/bin/nvcc {version}" in info
+
+
+@release
+@pytest.mark.parametrize(
+    "runtime", ["torch/lib/libamdhip64.so", "_rocm_sdk_core/lib/libamdhip64.so.7"]
+)
+def test_rocm_wheel_layouts(source, environment, bare, runtime):
+    """Either torch holds the runtime and the system hipcc, or AMD's SDK wheel holds both."""
+    rocm = ROOT / "build/rocm"
+    with filelock.FileLock(ROOT / "build/rocm.lock"):
+        run(ROOT / ".ci/rocm-toolchain", rocm, cwd=ROOT, PYTHON=sys.executable)
+    environment.pose_torch(hip="7.1.0")
+    if runtime.startswith("torch"):
+        (bare.bin / "hipcc").symlink_to(rocm / "bin/hipcc")
+    else:
+        sdk = environment.site / "_rocm_sdk_core"
+        shutil.copytree(rocm / "conda/lib/amdgcn", sdk / "lib/llvm/amdgcn")
+        for name in ("bin", "include", "share"):
+            shutil.copytree(rocm / name, sdk / name)
+    real_runtime = (rocm / "lib/libamdhip64.so").resolve()
+    (environment.site / runtime).symlink_to(real_runtime)
+
+    wanted = {"PYTORCH_ROCM_ARCH": "gfx942", "TILEGEMM_TILES": "mfma_128x64"}
+    environment.pip("install", source, **bare.variables, **wanted)
+    environment.assert_ready()
+    assert str(environment.site / runtime) in bare.job("gfx942")["link_flags"]
+    environment.run("-c", LOAD, real_runtime, environment.kernels())
