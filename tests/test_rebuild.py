@@ -202,6 +202,26 @@ def test_uncovered_gpu_rebuilds_the_kernels_alone_from_the_users_spec(project):
 
 
 @needs_nvcc
+def test_kernels_too_new_for_the_driver_are_rebuilt(project):
+    project.with_stub_kernels()
+    options = ("--only", "kernels", "--architectures", "8.0", "--tiles", "fma_f32_32x32")
+    project.run(*BUILD, *options, "--output", str(project.installed))
+    version = toolchain.toolkit("cuda").version
+    major = int(version.split(".")[0])
+
+    def load_with_driver(driver):
+        pose = (
+            f"from torch_tilegemm._build import toolchain as t; t.driver_version = lambda: {driver}"
+        )
+        return project.run("-c", f"{pose}; {KERNELS.format('sm_80')}")
+
+    assert load_with_driver((major, 0)).startswith(str(project.installed))
+    output = load_with_driver((major - 1, 9))
+    assert f"is for CUDA {version}, which is too new for the driver" in output
+    assert "built the kernels" in output
+
+
+@needs_nvcc
 def test_cxx_compiles_the_host_side_of_a_kernel(project):
     project.with_stub_kernels()
     project.write("bin/my-g++", f'#!/bin/sh\necho "$*" >> "{project.root}/calls"\nexec g++ "$@"\n')

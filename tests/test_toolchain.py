@@ -1,5 +1,6 @@
 """Which compiler and libraries are chosen, on stand-ins for the machines that people have."""
 
+import ctypes
 import dataclasses
 import subprocess
 import sys
@@ -132,6 +133,16 @@ def test_broken_toolkits_are_named(machine):
     message = refusal("cuda")
     assert "first lacks libcudart_static.a" in message
     assert "second has an nvcc that does not run" in message
+
+
+def test_driver_version_is_the_drivers_own(tmp_path):
+    source = 'extern "C" int cuDriverGetVersion(int* version) { *version = 12080; return 0; }'
+    command = [toolchain.host_compiler(), "-shared", "-xc++", "-", "-o", tmp_path / "libcuda.so.1"]
+    subprocess.run(command, input=source, text=True, check=True)
+    with pytest.MonkeyPatch.context() as patch:
+        stand_in = ctypes.CDLL(str(tmp_path / "libcuda.so.1"))
+        patch.setattr(ctypes, "CDLL", {"libcuda.so.1": stand_in}.get)
+        assert toolchain.driver_version() == (12, 8)
 
 
 def test_cxx_is_nvccs_host_compiler(machine):

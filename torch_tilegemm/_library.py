@@ -152,6 +152,8 @@ def build_command(recipe: Binding | Kernels) -> str:
 
 
 def _differences(library: Library, wanted: dict[str, Any]) -> Iterator[str]:
+    if library.needs_newer_driver():
+        yield f"for CUDA {library.cuda}, which is too new for the driver"
     for key, value in wanted.items():
         built = getattr(library, key)
         if key == "architectures":

@@ -31,12 +31,12 @@ def build(recipe: Binding | Kernels) -> Library:
     """Returns the cached library for `recipe`. Of many callers at once, one builds it."""
     identity = recipe.identity()
     path = store.cache_folder() / f"{recipe.kind}-{digest(identity)}.so"
-    if library := store.read(path.with_suffix(".json")):
+    if library := _cached(path):
         return library
 
     work = cache() / "work" / f"{recipe.kind}-{recipe.toolchain_key()}"
     with _locked(work, recipe):
-        if library := store.read(path.with_suffix(".json")):
+        if library := _cached(path):
             return library
         jobs = toolchain.job_count()
         say(f"building {recipe} with {jobs} job{'s' * (jobs > 1)}, in {work}")
@@ -51,12 +51,18 @@ def build(recipe: Binding | Kernels) -> Library:
             seconds=round(time.monotonic() - start, 1),
             tiles=tuple(job.tiles),
             notes=tuple(_ptxas_notes(job, work)),
+            cuda=toolchain.toolkit("cuda").version if job.vendor == "cuda" else "",
             **identity,
         )
         library.save(content)
     say(f"built {recipe} in {library.seconds:.0f} s, {library.size / 1e6:.1f} MB")
     store.prune_cache(recipe.kind)
     return library
+
+
+def _cached(path: Path) -> Library | None:
+    library = store.read(path.with_suffix(".json"))
+    return None if library is None or library.needs_newer_driver() else library
 
 
 def say(message: str) -> None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .._paths import cache, write_atomically
+from . import toolchain
 
 _FORMAT = 1
 _KEPT_IN_CACHE = 16  # Of each kind.
@@ -28,10 +29,16 @@ class Library:
     flags: tuple[str, ...] = ()
     tiles: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()  # Spills and serialised wgmma, as ptxas reported them.
+    cuda: str = ""  # The version of the toolkit, whose runtime is inside NVIDIA's kernels.
 
     @property
     def manifest(self) -> Path:
         return self.path.with_suffix(".json")
+
+    def needs_newer_driver(self) -> bool:
+        """An installer that does not see the user's torch may have built with a later CUDA."""
+        driver = toolchain.driver_version() if self.cuda else None
+        return driver is not None and driver[0] < int(self.cuda.split(".")[0])
 
     def save(self, content: bytes) -> None:
         """The manifest goes last, so a library that has one is whole."""

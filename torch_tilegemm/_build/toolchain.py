@@ -1,6 +1,7 @@
 """The compilers, and how many of them may run at once."""
 
 import contextlib
+import ctypes
 import importlib.metadata
 import os
 import re
@@ -116,6 +117,14 @@ def runtime_compiler_library(vendor: str | None = None) -> Path | None:
     homes = _named_homes(vendor) or _usual_homes(vendor)
     in_toolkits = (_library_in(home, pattern) for home in homes)
     return _library_of_torch(vendor, name) or next(filter(None, in_toolkits), None)
+
+
+def driver_version() -> tuple[int, int] | None:
+    """The newest CUDA that NVIDIA's driver serves; None with no driver. It initialises nothing."""
+    version = ctypes.c_int()
+    with contextlib.suppress(OSError):
+        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    return (version.value // 1000, version.value % 1000 // 10) if version.value else None
 
 
 def _cuda_toolkit(home: Path) -> Toolkit:

@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import ctypes
 import importlib.metadata
 import os
 import platform
@@ -79,7 +78,8 @@ def _toolchain() -> Iterator[Row]:
         return
     yield "back end", f"{vendor.upper()} {runtime}"
     if vendor == "cuda":
-        yield "driver", _nvidia_driver()
+        driver = toolchain.driver_version()
+        yield "driver", "for CUDA {}.{}".format(*driver) if driver else "not found"
     yield "GPU compiler", _unless_missing(lambda: _gpu_compiler(vendor))
     library = toolchain.runtime_compiler_library()
     yield "NVRTC" if vendor == "cuda" else "hipRTC", str(library or "not found")
@@ -101,15 +101,6 @@ def _host_compiler() -> str:
 def _gpu_compiler(vendor: str) -> str:
     toolkit = toolchain.toolkit(vendor)
     return f"{toolkit.compiler} {toolkit.version}\nlinks {toolkit.runtime}"
-
-
-def _nvidia_driver() -> str:
-    version = ctypes.c_int()
-    try:
-        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
-    except OSError:
-        return "not found"
-    return f"for CUDA {version.value // 1000}.{version.value % 1000 // 10}"
 
 
 def _settings() -> Iterator[Row]:
@@ -173,4 +164,6 @@ def _describe(library: Library) -> str:
     target = f"{', '.join(library.architectures)}: {len(library.tiles)} tiles"
     if library.kind == Binding.kind:
         target = f"torch {library.torch}"
+    elif library.cuda:
+        target += f", by nvcc {library.cuda}"
     return f"{target}, {library.size / 1e6:.1f} MB"
