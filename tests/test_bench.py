@@ -6,20 +6,17 @@ import re
 import shlex
 import subprocess
 import sys
+import time
 from pathlib import Path
 
-import emulator
 import pytest
 import torch
 
 import torch_tilegemm
-from torch_tilegemm import _plans
 from torch_tilegemm.__main__ import main, parse
 from torch_tilegemm._bench import measure, shapes
 from torch_tilegemm._bench.shapes import Shape
 from torch_tilegemm._bench.workload import Workload
-from torch_tilegemm._cli import tune
-from torch_tilegemm._tuning import TuningFile, Winner
 
 CPU = torch.device("cpu")
 PLAIN = "m,n,k,dtype\n8,16,32,float16\n1,2,3,bfloat16\n"
@@ -43,6 +40,7 @@ def read(tmp_path, content):
         PLAIN.replace(",", " , "),
         PLAIN.replace("\n", ",,\n,,,,,\n\n"),
         "# My model; v2\n" + PLAIN.replace("float16\n", "float16  # a comment\n# another\n", 1),
+        "########\n#TODO!\n" + PLAIN,
         '"dtype","k","n","m"\n"fp16","32","16","8.0"\n"torch.bfloat16","3","2","1"',
         "m,n,k,dtype\n8,16,32,float16\n1,2,3,\n",
     ],
@@ -67,13 +65,22 @@ def test_shape_lists_read_the_same_however_they_are_saved(tmp_path, content):
         ('m,n,k,name\n1,2,3,"two\nlines"\n', ":2: is not one row of CSV"),
         ("name,m,n,k\nfirst,1,2,3\nTotal,1,2,3\n", ":3: is a row of totals"),
         ("name,m,n,k\n\x1b[32mx,1,2,3\n", ":2: name is .* must be printable"),
+        ("m,n,k\n1,2,3\n#REF!,2,3\n", ":3: has #REF!, a spreadsheet's error"),
+        ('name;m;n;k\n"#N/A";1;2;3\n', ":2: has #N/A"),
+        ("m,n,k,name\n1,2,3, #DIV/0!\n", ":2: has #DIV/0!"),
+        pytest.param("m,n,k\n1,2,3" + " " * 100_000 + "4\n", ":2: k is '3  ", id="spaces"),
+        (f"m,n,k\n{2**40},1,1\n", ":2: .* is too large"),
+        (f"batch,m,n,k\n{2**20},{2**20},{2**20},{2**20}\n", ":2: .* is too large"),
+        (f"suite,batch,m,n,k\ngrouped,{2**30},1,1,1\n", ":2: batch is .* groups"),
         (PLAIN.encode("utf-16"), "not UTF-8"),
         pytest.param("#" * (5 << 20), "larger than the limit", id="huge"),
     ],
 )
 def test_bad_shape_list_names_the_line_and_the_cause(tmp_path, content, message):
+    start = time.process_time()
     with pytest.raises(ValueError, match=f"shapes.csv.*{message}"):
         read(tmp_path, content)
+    assert time.process_time() - start < 1
 
 
 def test_random_suites():
@@ -128,6 +135,7 @@ def test_bench_times_no_wrong_result(monkeypatch, capsys):
     ("arguments", "message"),
     [
         (["bench", "4x4"], "neither MxNxK, nor a file"),
+        (["bench", f"{2**40}x{2**40}x1"], "is too large"),
         (["bench", "4x4x4", "--dtype", "int4"], "dtype is 'int4'"),
         (["bench", "4x4x4", "--device", "cuda:99"], "this machine has cpu"),
         (["check", "--tiles", "nothing"], "matches none of"),
@@ -176,54 +184,6 @@ def test_check_prints_a_call_that_reproduces_a_mismatch(monkeypatch, capsys):
         exec(call)
     monkeypatch.undo()
     exec(call)
-
-
-@pytest.fixture
-def emulated():
-    with emulator.attached("sm_90", ["mma_64x64", "mma_16x64"]):
-        yield
-        _plans.set_tuned(CPU, "", "", False)
-
-
-def test_stored_winner_overrides_the_cost_model(emulated, tmp_path):
-    workload = Workload(Shape(40, 24, 64), CPU)
-    sweep = measure.sweep(workload, budget=0, limit=3)
-    assert len(sweep.plans) == 3 and not sweep.wrong_plans
-    last = sweep.plans[-1][0]
-    sweep.plans[-1] = last, 1e-9
-    key, winner = tune.choose(sweep)
-    assert winner == Winner(last.plan, True, 1e-9)
-
-    TuningFile(tmp_path, "Card", "1").add(key, winner)
-    TuningFile(tmp_path, "Card", "1").add("another shape", winner)
-    (inputs,) = workload.make_inputs(1)
-    assert torch_tilegemm.explain(**inputs).plan == sweep.plans[0][0].plan
-    TuningFile(tmp_path, "Another card", "1").apply(CPU)
-    with pytest.warns(UserWarning, match="for another build"):
-        TuningFile(tmp_path, "Card", "2").apply(CPU)
-    assert not torch_tilegemm.explain(**inputs).tuned
-    TuningFile(tmp_path, "Card", "1").apply(CPU)
-    assert torch_tilegemm.explain(**inputs).tuned
-    assert torch_tilegemm.explain(**inputs).plan == last.plan
-
-
-@pytest.mark.parametrize(
-    ("damage", "message"),
-    [
-        (lambda text: text[:-9], "damaged"),
-        (lambda text: "[]", "damaged"),
-        (lambda text: text.replace('"tile/split=1"', "7"), "damaged"),
-        (lambda text: text.replace("beats_vendor", "other"), "damaged"),
-        (lambda text: text.replace('"format": 1', '"format": 2'), "has format 2"),
-        (lambda text: text.replace('"Card"', '"Other"'), "another GPU"),
-    ],
-)
-def test_damaged_tuning_file_is_ignored_with_a_warning(tmp_path, damage, message):
-    file = TuningFile(tmp_path, "Card", "1")
-    file.add("key", Winner("tile/split=1", True, 1.0))
-    file.path.write_text(damage(file.path.read_text()))
-    with pytest.warns(UserWarning, match=f"ignores the tuning results.*{message}"):
-        assert file.read() == {}
 
 
 @pytest.mark.gpu

@@ -74,6 +74,14 @@ def test_reads_a_tile_and_derives_the_rest(write):
     assert (tile.threads, tile.shared_bytes) == (128, 3 * 256 * 32 * 2)
 
 
+def test_the_first_releases_spec_is_read_whole(tmp_path):
+    path = Path(__file__).parent / "fixtures" / "spec_version_1.yaml"
+    spec = load(path)
+    assert {tile.name for tile in spec.tiles} == set(re.findall(r"\bname: (\w+)", path.read_text()))
+    for architecture in spec.architectures:
+        assert generate(spec.select([architecture]), tmp_path / architecture)
+
+
 def test_every_architecture_has_a_tile_for_every_type():
     spec = load()
     for name in spec.architectures:
@@ -192,6 +200,9 @@ def alias_bomb(use):
         (TEXT.replace("name: red", "name: réd").encode("latin-1"), ":19: not plain text"),
         (bytes(range(256)), "not plain text"),
         (TEXT + "#" * MAX_BYTES, "larger than the limit of 256 KiB"),
+        (TEXT.replace("name: red", r'name: "\UFFFFFFFF"'), ":19: not valid YAML: an escape"),
+        (TEXT.replace("name: red", r'name: "\U00110000"'), ":19: not valid YAML: an escape"),
+        ("%YAML " + "1" * 5000 + ".1\n---\n" + TEXT, ":1: not valid YAML"),
         ("[" * 100_000, "nested more than 12 deep"),
         (alias_bomb("[{}]"), "more than 20000 values"),
         (alias_bomb("{{<<: [{}]}}"), "more than 20000 values"),

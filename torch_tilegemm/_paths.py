@@ -1,6 +1,9 @@
 """Where the package keeps its sources, its libraries and its cache."""
 
+import functools
 import os
+import stat
+import tempfile
 from pathlib import Path
 
 PACKAGE = Path(__file__).resolve().parent
@@ -14,9 +17,32 @@ INSTALLED_LIBRARIES = PACKAGE / "_lib"
 def cache() -> Path:
     """The folder for rebuilt libraries, their objects and tuning results."""
     if chosen := os.environ.get("TILEGEMM_CACHE"):
-        return Path(chosen).expanduser().absolute()
-    base = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    return Path(base).expanduser().absolute() / "torch_tilegemm"
+        return Path(os.path.expanduser(chosen)).absolute()
+    base = os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+    folder = Path(base).absolute() / "torch_tilegemm"
+    # In a container the user may have no home, or one that can't be written.
+    if base.startswith("~") or not (os.path.isdir(folder) or _can_be_made(folder)):
+        return _temporary_cache()
+    return folder
+
+
+def _can_be_made(folder: Path) -> bool:
+    nearest = next(parent for parent in folder.parents if os.path.exists(parent))
+    return os.path.isdir(nearest) and os.access(nearest, os.W_OK | os.X_OK)
+
+
+@functools.cache
+def _temporary_cache() -> Path:
+    """Libraries are loaded from it, so nobody else may be able to write there."""
+    try:
+        folder = Path(tempfile.gettempdir(), f"torch_tilegemm-{os.getuid()}")
+        folder.mkdir(0o700, exist_ok=True)
+    except OSError:  # Nothing can be cached, but an installed build still loads.
+        return Path(os.devnull)
+    facts = folder.lstat()
+    if stat.S_ISDIR(facts.st_mode) and facts.st_uid == os.getuid() and not facts.st_mode & 0o022:
+        return folder
+    return Path(tempfile.mkdtemp(prefix="torch_tilegemm-"))
 
 
 def write_atomically(path: Path, content: bytes) -> None:

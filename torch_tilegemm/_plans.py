@@ -1,6 +1,5 @@
 """What was built, and what a call would run."""
 
-import json
 from dataclasses import dataclass
 from typing import Any
 
@@ -62,7 +61,7 @@ def tiles(device: Device | None = None) -> list[Tile]:
         device = "cuda" if torch.cuda.is_available() else "cpu"
     return [
         Tile(**fields | {"dtypes": tuple(getattr(torch, name) for name in fields["dtypes"])})
-        for fields in json.loads(ops._tiles(torch.device(device)))
+        for fields in ops._tiles(torch.device(device))
     ]
 
 
@@ -71,13 +70,13 @@ def explain(a: Tensor, b: Tensor, *args: Any, **kwargs: Any) -> Plan:
 
     Raises what `gemm` would, so with `tile=` it also says whether that tile can run the call.
     """
-    plans = json.loads(ops._explain(a, b, *args, **kwargs))
+    plans = ops._explain(a, b, *args, **kwargs)
     return Plan(**plans[0]) if plans else Plan("none")
 
 
 def candidates(a: Tensor, b: Tensor, *args: Any, **kwargs: Any) -> list[Plan]:
     """The plans worth timing for `gemm`'s arguments, the predicted best first."""
-    return [Plan(**fields) for fields in json.loads(ops._candidates(a, b, *args, **kwargs))]
+    return [Plan(**fields) for fields in ops._candidates(a, b, *args, **kwargs)]
 
 
 def set_tuned(device: Device, key: str, plan: str, beats_vendor: bool) -> None:

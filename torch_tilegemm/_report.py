@@ -1,7 +1,6 @@
 """Which products `enable()` routed, which it left, and why."""
 
 import csv
-import json
 import os
 from dataclasses import dataclass
 
@@ -25,10 +24,14 @@ class Entry:
     calls: int
     routed: bool
     reason: str
+    grouped: bool = False
+    """Whether `batch` counts groups, which share the rows or the depth between them."""
+    rounded: bool = False
+    """Whether the sizes are the nearest powers of two, as they are after 16,384 shapes."""
 
     @property
     def flops(self) -> int:
-        return 2 * self.calls * self.batch * self.m * self.n * self.k
+        return 2 * self.calls * (1 if self.grouped else self.batch) * self.m * self.n * self.k
 
 
 @dataclass(frozen=True)
@@ -39,11 +42,14 @@ class Report:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the shapes as a CSV file for the `tune` and `bench` commands."""
-        shapes = dict.fromkeys(_shape_of(entry) for entry in self.entries)
+        shapes = dict.fromkeys(
+            ("grouped" if entry.grouped else "recorded", "run", *_shape_of(entry))
+            for entry in self.entries
+        )
         with open(path, "w", newline="", encoding="utf-8") as file:
             writer = csv.writer(file, lineterminator="\n")
             writer.writerow(("suite", "name", *_SHAPE_COLUMNS))
-            writer.writerows(("recorded", "run", *shape) for shape in shapes)
+            writer.writerows(shapes)
 
     def __str__(self) -> str:
         if not self.entries:
@@ -69,7 +75,7 @@ def report(clear: bool = False) -> Report:
     Args:
         clear: Start the next report afresh.
     """
-    entries = [Entry(**fields) for fields in json.loads(ops._routing_log(clear))]
+    entries = [Entry(**fields) for fields in ops._routing_log(clear)]
     return Report(tuple(sorted(entries, key=lambda entry: -entry.flops)))
 
 
@@ -78,4 +84,5 @@ def _shape_of(entry: Entry) -> tuple[str, ...]:
 
 
 def _outcome(entry: Entry) -> str:
-    return f"{'tilegemm' if entry.routed else 'vendor'}: {entry.reason}"
+    notes = " (grouped)" * entry.grouped + " (sizes rounded)" * entry.rounded
+    return f"{'tilegemm' if entry.routed else 'vendor'}: {entry.reason}{notes}"

@@ -73,9 +73,27 @@ TileSummary summary_of(const Tile& tile) {
   return summary;
 }
 
+// It passes the checks of a forced plan, so no file can bring in an invalid one.
+std::optional<Plan> stored_plan(const Signature& signature, const std::string& text,
+                                const Target& gpu) {
+  try {
+    Plan plan = rank_plans(signature, text, gpu).front();
+    plan.tuned = true;
+    if (!signature.batch_invariant) return plan;
+    // Any other tile might sum in another order.
+    for (const Plan& candidate : rank_plans(signature, "", gpu)) {
+      if (candidate.choice.tile == plan.choice.tile) return plan;
+    }
+  } catch (const std::invalid_argument&) {
+  }
+  return std::nullopt;
+}
+
 class KernelLibrary final : public Backend {
  public:
   bool covers(int device) const override { return !target(device).tiles.empty(); }
+
+  DeviceSummary summary(int device) const override { return summary_of(target(device).device); }
 
   std::vector<TileSummary> tiles(int device) const override {
     std::vector<TileSummary> summaries;
@@ -115,8 +133,9 @@ class KernelLibrary final : public Backend {
     ++tuning_version_;
   }
 
-  bool beats_vendor(const Problem& problem, int device) const override {
-    return decide(problem, device).beats_vendor;
+  Advice advise(const Problem& problem, int device) const override {
+    const Decision& decision = decide(problem, device);
+    return {decision.beats_vendor, decision.plan.tuned};
   }
 
   void activation_backward(const ActivationBackward& job, const Stream& stream,
@@ -153,15 +172,13 @@ class KernelLibrary final : public Backend {
 
   Decision decide_anew(const Request& request) const {
     const Target& gpu = target(request.device);
-    const std::vector<Plan> plans = rank_plans(request.signature, request.forced, gpu);
-    // A tuning result only picks among the candidates, so no file can bring in an invalid plan.
     if (const auto tuned = request.forced.empty() ? find_tuned(request) : std::nullopt) {
-      for (Plan plan : plans) {
-        plan.tuned = true;
-        if (to_string(plan.choice) == tuned->plan) return {plan, &gpu.device, tuned->beats_vendor};
+      if (const auto plan = stored_plan(request.signature, tuned->plan, gpu)) {
+        return {*plan, &gpu.device, tuned->beats_vendor};
       }
     }
-    return {plans.front(), &gpu.device, predicts_win(plans.front(), gpu.device)};
+    const Plan plan = rank_plans(request.signature, request.forced, gpu).front();
+    return {plan, &gpu.device, predicts_win(plan)};
   }
 
   std::optional<Tuned> find_tuned(const Request& request) const {

@@ -21,6 +21,8 @@ struct Stream {
 class ScratchSource {
  public:
   virtual void* allocate(int64_t bytes) = 0;
+  // Null where `allocate` would throw for want of memory.
+  virtual void* allocate_if_room(int64_t bytes) { return allocate(bytes); }
 
  protected:
   ~ScratchSource() = default;
@@ -49,11 +51,24 @@ struct TileSummary {
   int block_k = 0;
 };
 
+struct DeviceSummary {
+  bool is_fitted = false;           // The cost model's constants were measured on such a card.
+  bool has_float8 = false;          // The vendor's library multiplies our float8 types.
+  bool flushes_subnormals = false;  // Of float16, in its matrix instructions.
+};
+
+// On routing a product away from the vendor's library.
+struct Advice {
+  bool beats_vendor = false;
+  bool is_tuned = false;  // If not, it is a prediction, and holds for a fitted device only.
+};
+
 // Thread-safe. A call that can't run throws std::invalid_argument before any launch, and a failure
 // of the GPU runtime throws std::runtime_error.
 class Backend {
  public:
   virtual bool covers(int device) const = 0;
+  virtual DeviceSummary summary(int device) const = 0;
   virtual std::vector<TileSummary> tiles(int device) const = 0;
 
   virtual void run(const Problem&, const Stream&, ScratchSource&) const = 0;
@@ -64,8 +79,7 @@ class Backend {
   // Overrides the cost model for `key`. An empty plan forgets the key, an empty key all of them.
   virtual void set_tuned(int device, const std::string& key, const std::string& plan,
                          bool beats_vendor) const = 0;
-  // Whether routing this product away from the vendor's library is expected to pay.
-  virtual bool beats_vendor(const Problem&, int device) const = 0;
+  virtual Advice advise(const Problem&, int device) const = 0;
 
   virtual void activation_backward(const ActivationBackward&, const Stream&,
                                    ScratchSource&) const = 0;

@@ -1,11 +1,13 @@
-// Where the vendor's library is weak, which is what `enable()` routes by.
+// How we compare with the vendor's library, which is what `enable()` routes by.
 #pragma once
 
 #include "plan/plan.h"
 
 namespace tilegemm::detail {
 
-// Whether the vendor's library is expected to be slower than this plan.
-bool predicts_win(const Plan&, const Device&);
+DeviceSummary summary_of(const Device&);
+
+// Whether the vendor's library is expected to be slower than this plan, on a fitted device.
+bool predicts_win(const Plan&);
 
 }  // namespace tilegemm::detail

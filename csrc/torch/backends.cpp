@@ -10,6 +10,8 @@
 #include <atomic>
 #include <mutex>
 
+#include "torch/routing_decisions.h"
+
 namespace tilegemm::detail {
 namespace {
 
@@ -46,7 +48,10 @@ int gpu_index(at::Device device) {
 void load_backend(const std::string& path) {
   const Backend* backend = open_library(path);
   const std::lock_guard lock(libraries_mutex);
-  if (std::ranges::count(libraries, backend) == 0) libraries.push_back(backend);
+  if (std::ranges::count(libraries, backend) > 0) return;
+  // The newest library that covers a GPU serves it.
+  libraries.insert(libraries.begin(), backend);
+  for (auto& chosen : gpu_backends) chosen = nullptr;
 }
 
 bool covers(int64_t device) { return covering_library(static_cast<int>(device)) != nullptr; }
@@ -55,9 +60,13 @@ void attach_cpu_backend(const std::string& path, int64_t device) {
   const Backend* backend = open_library(path);
   cpu_backend_index = static_cast<int>(device);
   cpu_backend = backend;
+  forget_routes(true);
 }
 
-void detach_cpu_backend() { cpu_backend = nullptr; }
+void detach_cpu_backend() {
+  cpu_backend = nullptr;
+  forget_routes(true);
+}
 
 void set_tuned(at::Device device, const std::string& key, const std::string& plan,
                bool beats_vendor) {
@@ -67,6 +76,7 @@ void set_tuned(at::Device device, const std::string& key, const std::string& pla
   if (!target.backend) target = target_of(device);
   TORCH_CHECK(target.backend, "tilegemm: device is ", device, ", which has no plans to tune");
   reporting_refusals([&] { target.backend->set_tuned(target.index, key, plan, beats_vendor); });
+  forget_routes(false);
 }
 
 }  // namespace
@@ -95,6 +105,14 @@ LaunchScope::LaunchScope(at::Device device, int index) : device_(device), stream
 void* LaunchScope::allocate(int64_t bytes) {
   scratch_.push_back(at::empty({bytes}, at::TensorOptions(device_).dtype(at::kByte)));
   return scratch_.back().mutable_data_ptr();
+}
+
+void* LaunchScope::allocate_if_room(int64_t bytes) {
+  try {
+    return allocate(bytes);
+  } catch (const c10::OutOfMemoryError&) {
+    return nullptr;
+  }
 }
 
 TORCH_LIBRARY_FRAGMENT(tilegemm, library) {

@@ -26,6 +26,7 @@ class LaunchScope final : public ScratchSource {
 
   const Stream& stream() const { return stream_; }
   void* allocate(int64_t bytes) override;
+  void* allocate_if_room(int64_t bytes) override;
 
  private:
   at::Device device_;

@@ -1,5 +1,7 @@
 #include "torch/checks.h"
 
+#include <ATen/EmptyTensor.h>
+
 #include "torch/overlap.h"
 
 // Both need `call` in scope. The message is built only on failure.
@@ -260,10 +262,29 @@ at::SymDimVector grouped_shape(const Call& call) {
 
 Signature check(const Call& call) {
   check_devices(call);
+  check_storages(call);
   Signature signature;
   check_types(call, signature);
   signature.shape = call.grouped() ? grouped_shape(call) : dense_shape(call);
   return signature;
+}
+
+void check_storage(const char* op, const char* name, const Tensor& tensor) {
+  if (!tensor.defined() || !tensor.has_storage()) return;
+  const c10::Storage& storage = tensor.storage();
+  if (storage.device_type() == at::kMeta || tensor.numel() == 0) return;
+  const size_t needed = at::detail::computeStorageNbytes(
+      tensor.sizes(), tensor.strides(), tensor.element_size(), tensor.storage_offset());
+  const size_t held = storage.data() ? storage.nbytes() : 0;
+  TORCH_CHECK(needed <= held, "tilegemm.", op, ": ", name, " has shape ", tensor.sizes(),
+              " and spans ", needed, " bytes, but its storage has ", held,
+              "; it was freed or resized");
+}
+
+void check_storages(const Call& call) {
+  for (const auto& [name, input] : inputs_other_than_c(call))
+    check_storage(call.name(), name, input);
+  check_storage(call.name(), "c", call.c);
 }
 
 void check_in_place_shape(const Call& call, const Signature& signature) {

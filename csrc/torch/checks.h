@@ -16,6 +16,10 @@ struct Signature {
 // Raises an error that names the first wrong argument.
 Signature check(const Call& call);
 
+// A storage can shrink under its tensor, as FSDP's do. `check` includes this.
+void check_storage(const char* op, const char* name, const Tensor& tensor);
+void check_storages(const Call& call);
+
 // The further rules of gemm_ that hold for fake tensors too.
 void check_in_place_shape(const Call& call, const Signature& signature);
 // Those that need addresses.

@@ -1,32 +1,14 @@
-// The private ops behind explain(), tiles() and the tuner. Each returns a list of JSON objects.
+// The private ops behind explain(), tiles() and the tuner.
 #include <ATen/ops/empty.h>
 #include <torch/library.h>
 
 #include "torch/backends.h"
-#include "torch/json.h"
 #include "torch/lowering.h"
+#include "torch/records.h"
 #include "torch/schemas.h"
 
 namespace tilegemm::detail {
 namespace {
-
-void write_plan(std::ostream& out, const Explanation& plan) {
-  out << R"({"plan":)" << std::quoted(plan.plan) << R"(,"tile":)" << std::quoted(plan.tile)
-      << R"(,"key":)" << std::quoted(plan.key) << R"(,"split_k":)" << plan.split_k
-      << R"(,"slices":)" << plan.slices << R"(,"scratch_bytes":)" << plan.scratch_bytes
-      << R"(,"swapped":)" << plan.swapped << R"(,"copies_a":)" << plan.copies_a << R"(,"copies_b":)"
-      << plan.copies_b << R"(,"tuned":)" << plan.tuned << R"(,"predicted_microseconds":)"
-      << plan.predicted_microseconds << '}';
-}
-
-void write_tile(std::ostream& out, const TileSummary& tile) {
-  const auto write_type = [](std::ostream& list, DType type) {
-    list << std::quoted(python_name(to_scalar_type(type)));
-  };
-  out << R"({"name":)" << std::quoted(tile.name) << R"(,"family":)" << std::quoted(tile.family)
-      << R"(,"dtypes":)" << json_list(tile.types, write_type) << R"(,"block_m":)" << tile.block_m
-      << R"(,"block_n":)" << tile.block_n << R"(,"block_k":)" << tile.block_k << '}';
-}
 
 // Empty where no kernel of ours would run.
 std::vector<Explanation> plans_of(const Call& call, bool all_candidates) {
@@ -47,24 +29,52 @@ template <bool kAllCandidates>
 void explain_kernel(const c10::OperatorHandle&, Stack* stack) {
   const Call call = read_call(Schema::kGemm, *stack);
   torch::jit::drop(stack, argument_count(Schema::kGemm));
-  stack->emplace_back(json_list(plans_of(call, kAllCandidates), write_plan));
+  stack->emplace_back(records_of(plans_of(call, kAllCandidates)).boxed());
 }
 
-std::string tiles_of(at::Device device) {
-  const Target target = target_of(device);
-  return json_list(
-      target.backend ? target.backend->tiles(target.index) : std::vector<TileSummary>(),
-      write_tile);
+void tiles_kernel(const c10::OperatorHandle&, Stack* stack) {
+  const auto [backend, index] = target_of(stack->back().toDevice());
+  Records records;
+  for (const TileSummary& tile : backend ? backend->tiles(index) : std::vector<TileSummary>()) {
+    std::vector<std::string> types;
+    for (const DType type : tile.types) types.push_back(python_name(to_scalar_type(type)));
+    records.add({{"name", tile.name},
+                 {"family", tile.family},
+                 {"dtypes", types},
+                 {"block_m", tile.block_m},
+                 {"block_n", tile.block_n},
+                 {"block_k", tile.block_k}});
+  }
+  stack->back() = records.boxed();
 }
 
 }  // namespace
 
+Records records_of(const std::vector<Explanation>& plans) {
+  Records records;
+  for (const Explanation& plan : plans) {
+    records.add({{"plan", plan.plan},
+                 {"tile", plan.tile},
+                 {"key", plan.key},
+                 {"split_k", plan.split_k},
+                 {"slices", plan.slices},
+                 {"scratch_bytes", plan.scratch_bytes},
+                 {"swapped", plan.swapped},
+                 {"copies_a", plan.copies_a},
+                 {"copies_b", plan.copies_b},
+                 {"tuned", plan.tuned},
+                 {"predicted_microseconds", plan.predicted_microseconds}});
+  }
+  return records;
+}
+
 TORCH_LIBRARY_FRAGMENT(tilegemm, library) {
-  library.def("_explain" TILEGEMM_GEMM_ARGUMENTS " -> str",
+  library.def("_explain" TILEGEMM_GEMM_ARGUMENTS " -> Any[]",
               torch::CppFunction::makeFromBoxedFunction<explain_kernel<false>>());
-  library.def("_candidates" TILEGEMM_GEMM_ARGUMENTS " -> str",
+  library.def("_candidates" TILEGEMM_GEMM_ARGUMENTS " -> Any[]",
               torch::CppFunction::makeFromBoxedFunction<explain_kernel<true>>());
-  library.def("_tiles(Device device) -> str", tiles_of);
+  library.def("_tiles(Device device) -> Any[]",
+              torch::CppFunction::makeFromBoxedFunction<tiles_kernel>());
 }
 
 }  // namespace tilegemm::detail

@@ -1,95 +1,48 @@
-// Takes over ATen's matrix products for one device type.
-//
-// The kernels here sit below autograd, autocast and every tensor subclass, so ATen's rules for
-// those still apply. Whatever is not plainly a valid product goes on to the kernel that was there
-// before, which makes the errors ATen's own.
-#include <ATen/ExpandUtils.h>
+#include "torch/routing.h"
+
 #include <ATen/native/Resize.h>
-#include <ATen/ops/empty.h>
+#include <ATen/ops/empty_strided.h>
 #include <torch/library.h>
 
-#include <mutex>
-
-#include "torch/backends.h"
 #include "torch/lowering.h"
 #include "torch/overlap.h"
-#include "torch/routing_log.h"
+#include "torch/routing_decisions.h"
 
 namespace tilegemm::detail {
 namespace {
 
-enum class Destination { kNew, kOut, kSelf };
+// While Python measures, it says which side takes this thread's products. Those are not logged.
+thread_local std::optional<bool> trial_is_ours;
 
-struct AtenProduct {
-  const char* name;
-  int rank;
-  bool adds;  // The arguments are (self, a, b, beta, alpha), not (a, b). Then comes any `out`.
-  Destination destination;
-
-  int argument_count() const { return (adds ? 5 : 2) + (destination == Destination::kOut); }
-};
-
-// Inductor calls the `out` forms.
-constexpr AtenProduct kAtenProducts[] = {
-    {"mm", 2, false, Destination::kNew},         {"mm.out", 2, false, Destination::kOut},
-    {"addmm", 2, true, Destination::kNew},       {"addmm.out", 2, true, Destination::kOut},
-    {"addmm_", 2, true, Destination::kSelf},     {"bmm", 3, false, Destination::kNew},
-    {"bmm.out", 3, false, Destination::kOut},    {"baddbmm", 3, true, Destination::kNew},
-    {"baddbmm.out", 3, true, Destination::kOut}, {"baddbmm_", 3, true, Destination::kSelf}};
-
-struct Policy {
-  bool always = false;
-  bool batch_invariant = false;
-};
-
-// What was there before, in the order of kAtenProducts.
-struct Routing {
-  Policy policy;
-  std::vector<c10::SafeKernelFunction> stock_kernels;
-};
-
-// Calls in flight share the state, so that routing can be switched under them.
-std::mutex routing_mutex;
-std::shared_ptr<const Routing> current_routing;
-
-std::shared_ptr<const Routing> routing_now() {
-  const std::lock_guard lock(routing_mutex);
-  return current_routing;
+std::optional<Route> route_by_verdicts(const Decision& decision) {
+  using enum Verdict::Answer;
+  if (decision.agrees->answer == kNo) return Route::kWrong;
+  if (decision.wins && decision.wins->answer == kNo) return Route::kMeasuredLoss;
+  if (decision.agrees->answer == kOpen) return std::nullopt;
+  if (!decision.wins) return Route::kForced;
+  return decision.wins->answer == kYes ? std::optional(Route::kMeasuredWin) : std::nullopt;
 }
 
-// Named tensors are gone from the newer releases.
-bool is_named(const auto& tensor) {
-  if constexpr (requires { tensor.has_names(); }) return tensor.has_names();
-  return false;
-}
-
-bool is_routable_type(ScalarType type) {
-  return to_dtype(type) && c10::elementSize(type) > 1 && type != at::kInt;
-}
-
-// The result's sizes, if ATen accepts the call and there is something to multiply.
-std::optional<at::DimVector> routable_sizes(const AtenProduct& product, const Call& call,
-                                            const Tensor& out) {
-  const Tensor &a = call.a, &b = call.b;
-  if (!a.defined() || !b.defined() || (product.adds && !call.c.defined())) return std::nullopt;
-  for (const Tensor* tensor : {&a, &b, &call.c, &out}) {
-    if (tensor->defined() && (tensor->scalar_type() != a.scalar_type() ||
-                              tensor->device() != a.device() || is_named(*tensor))) {
-      return std::nullopt;
-    }
+// Python may leave the verdicts open: in a graph capture, say, or for want of memory.
+Route measured_route(const AtenEntry& entry, Policy policy, const c10::IValue* arguments,
+                     const Decision& decision) {
+  if (const std::optional<Route> route = route_by_verdicts(decision)) return *route;
+  const bool needs_timing = decision.wins && decision.wins->answer == Verdict::Answer::kOpen;
+  Backoff& attempts = (needs_timing ? decision.wins : decision.agrees)->attempts;
+  if (attempts.is_due()) {
+    c10::impl::GenericList values(c10::AnyType::get());
+    std::for_each_n(arguments, entry.argument_count, [&](const auto& it) { values.push_back(it); });
+    Stack stack{c10::toString(entry.op.operator_name()),
+                values,
+                decision.shape.k,
+                decision.rounds_to_tf32,
+                decision.agrees->kind,
+                needs_timing ? decision.wins->kind : c10::IValue()};
+    attempts.postpone();
+    c10::Dispatcher::singleton().findSchemaOrThrow("tilegemm::_measure", "").callBoxed(stack);
   }
-  const bool multiplies = is_routable_type(a.scalar_type()) && a.dim() == product.rank &&
-                          b.dim() == product.rank && a.size(-1) == b.size(-2) &&
-                          (product.rank == 2 || a.size(0) == b.size(0)) && a.numel() > 0 &&
-                          b.numel() > 0 && !equals(call.alpha, 0);
-  if (!multiplies || (!a.is_complex() && (call.alpha.isComplex() || call.beta.isComplex()))) {
-    return std::nullopt;
-  }
-  at::DimVector sizes(a.sizes());
-  sizes.back() = b.size(-1);
-  if (product.adds && !at::is_expandable_to(call.c.sizes(), sizes)) return std::nullopt;
-  if (product.destination == Destination::kSelf && out.sizes() != sizes) return std::nullopt;
-  return sizes;
+  return route_by_verdicts(decision).value_or(policy.is_batch_invariant() ? Route::kForced
+                                                                          : Route::kUnmeasured);
 }
 
 bool is_same_view(const Tensor& x, const Tensor& y) {
@@ -97,137 +50,84 @@ bool is_same_view(const Tensor& x, const Tensor& y) {
          x.strides() == y.strides();
 }
 
-bool is_unsafe_destination(const Tensor& out, const Call& call) {
-  return overlaps_itself(out) || overlap(out, call.a) || overlap(out, call.b) ||
-         (call.bias.defined() && overlap(out, call.bias)) ||
-         (call.c.defined() && !is_same_view(out, call.c) && overlap(out, call.c));
-}
-
-// A linear layer's bias arrives as addmm's `self`, which Inductor expands first.
-void recognise_bias(Call& call, int64_t n) {
-  const Tensor& c = call.c;
-  if (!c.defined() || !equals(call.beta, 1) || c.dim() == 0 || c.size(-1) != n) return;
-  for (int64_t axis = 0; axis < c.dim() - 1; ++axis) {
-    if (c.size(axis) != 1 && c.stride(axis) != 0) return;
+// Undefined if `out` shares memory with an input.
+Tensor prepared_result(const AtenCall& product) {
+  const Call& call = product.call;
+  const Tensor& out = product.destination;
+  if (!out.defined()) {
+    return at::empty_strided(product.sizes, product.strides,
+                             call.a.options().dtype(product.signature.result_type));
   }
-  call.bias = c.dim() == 1 ? c : c.as_strided({n}, {c.stride(-1)});
-  call.c = Tensor();
+  const bool resizes = out.sizes() != product.sizes;
+  for (const Tensor* input :
+       {&call.a, &call.b, &call.c, &call.bias, &call.a_scale, &call.b_scale}) {
+    if (!input->defined()) continue;
+    // Resizing would change an input anywhere in the same storage.
+    if (resizes ? out.is_alias_of(*input)
+                : !(input == &call.c && is_same_view(out, *input)) && overlap(out, *input)) {
+      return {};
+    }
+  }
+  at::native::resize_output(out, product.sizes);
+  check_storage(call.name(), "out", out);
+  out.mutable_data_ptr();  // A lazily cloned tensor gets memory of its own.
+  return overlaps_itself(out) ? Tensor() : out;
 }
 
-Route choose_route(const Policy& policy, const Target& target, const Problem& problem) {
+// Returns why it could not run, if so. The vendor then starts from the same inputs.
+std::optional<Route> run_ours(const AtenCall& product, Decision& decision, bool must_run,
+                              Tensor& d) {
+  if (!must_run && decision.has_failed) return Route::kFailed;
+  // A failed allocation empties PyTorch's cache, which is too slow to do at every call.
+  if (!must_run && !decision.scratch_attempts.is_due()) return Route::kNoRoom;
+  check_storages(product.call);
+  d = prepared_result(product);
+  if (!d.defined()) return Route::kOverlap;
+  const LoweredCall lowered(product.call, product.signature, {d});
   try {
-    const bool wins = target.backend->beats_vendor(problem, target.index);
-    if (policy.always || policy.batch_invariant) return Route::kForced;
-    return wins ? Route::kPredictedWin : Route::kNoWin;
-  } catch (const std::invalid_argument&) {
-    return Route::kNoTile;
+    lowered.run(*decision.target.backend, d.device(), decision.target.index);
+    return std::nullopt;
+  } catch (const c10::Error&) {  // From the allocator, and so before any launch.
+    if (must_run) throw;
+    decision.scratch_attempts.postpone();
+    return Route::kNoRoom;
+  } catch (const std::runtime_error&) {
+    if (must_run || (product.call.c.defined() && d.is_alias_of(product.call.c))) throw;
+    decision.has_failed = true;
+    return Route::kFailed;
   }
-}
-
-// The result, or an undefined tensor if the product is left to the stock kernel.
-Tensor try_product(const AtenProduct& product, const Policy& policy, const c10::IValue* arguments) {
-  Call call{.a = arguments[product.adds].toTensor(),
-            .b = arguments[product.adds + 1].toTensor(),
-            .batch_invariant = policy.batch_invariant};
-  if (product.adds) {
-    call.c = arguments[0].toTensor();
-    call.beta = arguments[3].toScalar();
-    call.alpha = arguments[4].toScalar();
-  }
-  const bool is_new = product.destination == Destination::kNew;
-  Tensor d = product.destination == Destination::kSelf ? call.c : Tensor();
-  if (product.destination == Destination::kOut) {
-    d = arguments[product.argument_count() - 1].toTensor();
-  }
-  const std::optional<at::DimVector> sizes = routable_sizes(product, call, d);
-  if (!sizes || (!is_new && !d.defined())) return {};
-  const Target target = target_of(call.a.device());
-  if (!target.backend) return {};
-
-  if (is_new) {
-    d = at::empty(*sizes, call.a.options());
-  } else {
-    // Resizing an `out` that shares memory with an input would change that input.
-    const auto aliases = [&](const Tensor& input) {
-      return input.defined() && d.is_alias_of(input);
-    };
-    if (d.sizes() != *sizes && (aliases(call.a) || aliases(call.b) || aliases(call.c))) return {};
-    at::native::resize_output(d, *sizes);
-    d.mutable_data_ptr();  // A lazily cloned tensor gets memory of its own.
-  }
-  if (!d.is_same(call.c)) recognise_bias(call, sizes->back());
-
-  const Signature signature{.operand_type = d.scalar_type(), .result_type = d.scalar_type()};
-  const LoweredCall lowered(call, signature, {d});
-  const Route route = !is_new && is_unsafe_destination(d, call)
-                          ? Route::kOverlap
-                          : choose_route(policy, target, lowered.problem());
-  log_route(lowered.problem(), route);
-  if (!is_ours(route)) return {};
-  lowered.run(*target.backend, d.device(), target.index);
-  return d;
-}
-
-template <size_t kIndex>
-void routing_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
-  const AtenProduct& product = kAtenProducts[kIndex];
-  const std::shared_ptr<const Routing> routing = routing_now();
-  const c10::IValue* arguments = stack->data() + stack->size() - product.argument_count();
-  Tensor d = try_product(product, routing->policy, arguments);
-  if (!d.defined()) return routing->stock_kernels[kIndex].callBoxed(op, keys, stack);
-  torch::jit::drop(stack, product.argument_count());
-  stack->emplace_back(std::move(d));
-}
-
-c10::OperatorHandle aten_operator(const AtenProduct& product) {
-  const c10::OperatorName name = torch::jit::parseName(std::string("aten::") + product.name);
-  return c10::Dispatcher::singleton().findSchemaOrThrow(name.name.c_str(),
-                                                        name.overload_name.c_str());
-}
-
-// Overriding a kernel warns, and here it is what the user asked for.
-struct IgnoreWarnings : c10::WarningHandler {
-  void process(const c10::Warning&) override {}
-};
-
-// Destroying the library brings the stock kernels back. Python's lock serialises the switches.
-// Never destroyed at exit, when the dispatcher may be gone.
-std::optional<torch::Library>& overrides() {
-  static auto* library = new std::optional<torch::Library>;
-  return *library;
-}
-
-void stop_routing() { overrides().reset(); }
-
-void start_routing(at::Device device, bool always, bool batch_invariant) {
-  stop_routing();
-  const c10::DispatchKey key = c10::computeDispatchKey(std::nullopt, std::nullopt, device);
-  Routing routing{{always, batch_invariant}, {}};
-  for (const AtenProduct& product : kAtenProducts) {
-    routing.stock_kernels.push_back(aten_operator(product).getComputedKernelForDispatchKey(key));
-  }
-  {
-    const std::lock_guard lock(routing_mutex);
-    current_routing = std::make_shared<const Routing>(std::move(routing));
-  }
-
-  IgnoreWarnings ignore;
-  const c10::WarningUtils::WarningHandlerGuard quiet(&ignore);
-  torch::Library& library =
-      overrides().emplace(torch::Library::IMPL, "aten", key, __FILE__, __LINE__);
-  [&]<size_t... kIndices>(std::index_sequence<kIndices...>) {
-    (library.impl(kAtenProducts[kIndices].name,
-                  torch::CppFunction::makeFromBoxedFunction<routing_kernel<kIndices>>()),
-     ...);
-  }(std::make_index_sequence<std::size(kAtenProducts)>());
 }
 
 }  // namespace
 
+Tensor try_product(const AtenEntry& entry, Policy policy, const c10::IValue* arguments) {
+  const std::shared_ptr<Decision> decision = decision_for(entry, policy, arguments);
+  if (!decision || trial_is_ours == false) return {};
+  const bool is_trial = trial_is_ours.has_value();
+  Route route = decision->route;
+  if (is_trial && !is_beyond_us(route)) route = Route::kForced;
+  if (route == Route::kUnmeasured) route = measured_route(entry, policy, arguments, *decision);
+
+  Tensor d;
+  const bool must_run = is_trial || policy.is_batch_invariant();
+  if (is_ours(route)) {
+    const AtenCall product = routed_call(entry, policy, arguments).value();
+    route = run_ours(product, *decision, must_run, d).value_or(route);
+  }
+  TORCH_CHECK(!must_run || !is_beyond_us(route), "tilegemm: batch_invariant is set, but this ",
+              entry.op.schema().name(),
+              " can't run on our kernels: ", reason_for(route, decision->detail));
+  if (!is_trial) ++decision->calls[size_t(route)];
+  return is_ours(route) ? d : Tensor();
+}
+
 TORCH_LIBRARY_FRAGMENT(tilegemm, library) {
-  library.def("_start_routing(Device device, bool always, bool batch_invariant) -> ()",
-              start_routing);
-  library.def("_stop_routing() -> ()", stop_routing);
+  // Implemented in Python, which answers with _set_verdict.
+  library.def(
+      "_measure(str op, Any[] arguments, int depth, bool rounds_to_tf32, str agrees, str? wins) -> "
+      "()");
+  library.def("_set_trial(bool? is_ours) -> ()",
+              [](std::optional<bool> is_ours) { trial_is_ours = is_ours; });
 }
 
 }  // namespace tilegemm::detail

@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-from torch_tilegemm import gemm, grouped_gemm
+from torch_tilegemm import gemm, grouped_gemm, parallel
 from torch_tilegemm.nn import FusedLinear, Linear
 
 from .data import assert_same, integers, normal
@@ -44,17 +44,24 @@ def check_data_parallel(mesh):
 
 
 def check_column_and_row_parallel_layers(mesh):
-    single = torch.nn.Sequential(Linear(6, 8), torch.nn.GELU(), Linear(8, 4))
-    plan = {"0": ColwiseParallel(), "2": RowwiseParallel()}
-    model = parallelize_module(copy.deepcopy(single), mesh, plan)
-    x = normal((2, 3, 6), "cpu", torch.float32)
-    with CommDebugMode() as communication:
-        result = model(x)
-        result.square().sum().backward()
-    assert communication.get_total_counts() == 1  # The row-parallel layer's all-reduce.
-    torch.testing.assert_close(result, single(x))
-    single(x).square().sum().backward()
-    assert_same_gradients(model, single)
+    def communications(single, plan):
+        model = parallelize_module(copy.deepcopy(single), mesh, plan)
+        x = normal((2, 3, 6), "cpu", torch.float32)
+        with CommDebugMode() as communication:
+            result = model(x)
+            result.square().sum().backward()
+        torch.testing.assert_close(result, single(x))
+        single(x).square().sum().backward()
+        assert_same_gradients(model, single)
+        return communication.get_total_counts()
+
+    # The one is the row-parallel layer's all-reduce.
+    plain = torch.nn.Sequential(Linear(6, 8), torch.nn.GELU(), Linear(8, 4))
+    assert communications(plain, {"0": ColwiseParallel(), "2": RowwiseParallel()}) == 1
+    plan = {"0": parallel.ColwiseParallel(), "1": parallel.RowwiseParallel()}
+    first = FusedLinear(6, 8, activation="gelu")
+    assert communications(torch.nn.Sequential(copy.deepcopy(first), Linear(8, 4)), plan) == 1
+    assert communications(torch.nn.Sequential(first, FusedLinear(8, 4, activation="tanh")), plan)
 
 
 def check_sharded_depth(mesh):

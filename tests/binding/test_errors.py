@@ -97,6 +97,17 @@ def test_every_tensor_is_on_one_device(name, other):
         gemm(**moved(arguments, other) | {name: arguments[name]})
 
 
+@pytest.mark.parametrize("name", ["a", "b", "c", "bias", "a_scale", "b_scale"])
+def test_a_tensor_that_outgrows_its_storage_is_refused(device, name):
+    arguments = operands(torch.float32) | {"c": like(4), "bias": like(4)}
+    arguments = moved(arguments | {"a_scale": like(), "b_scale": like()}, device)
+    arguments[name] = arguments[name].clone()
+    for kept in (arguments[name].nbytes - 1, 0):
+        arguments[name].untyped_storage().resize_(kept)
+        with pytest.raises(RuntimeError, match=f"{name} has shape .* but its storage has {kept};"):
+            gemm(**arguments)
+
+
 def test_cpu_tensors_take_no_tile():
     with pytest.raises(RuntimeError, match="tile is 'mma_64x64', but must be None for CPU"):
         gemm(like(2), like(2), tile="mma_64x64")

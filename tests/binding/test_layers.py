@@ -62,6 +62,112 @@ def test_pickle_and_deepcopy():
         assert_same(twin(x), model(x))
 
 
+def test_a_layer_that_was_pickled_without_a_precision():
+    for layer in (Linear(4, 2), FusedLinear(4, 2, activation="silu")):
+        expected = layer(torch.ones(4))
+        del layer.__dict__["precision"]
+        assert_same(pickle.loads(pickle.dumps(layer))(torch.ones(4)), expected)
+
+
+def pairs(device="cpu"):
+    """Each of our layers, and stock modules with the same parameters."""
+    stock = torch.nn.Linear(32, 8, device=device)
+    for ours in (Linear(32, 8), FusedLinear(32, 8, activation="tanh")):
+        ours.to(device).load_state_dict(stock.state_dict())
+        yield (
+            ours,
+            stock if isinstance(ours, Linear) else torch.nn.Sequential(stock, torch.nn.Tanh()),
+        )
+
+
+def test_precision_reaches_the_op():
+    for layer in (Linear, functools.partial(FusedLinear, activation="relu")):
+        assert "precision='ieee'" in repr(layer(2, 2, precision="ieee"))
+        with pytest.raises(RuntimeError, match="precision is 'half'"):
+            layer(2, 2, precision="half")(torch.ones(2))
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("layout", [torch.jagged, torch.strided])
+def test_nested_input(device, layout):
+    rows = [normal((length, 32), device, torch.float32) for length in (2, 5)]
+    x = torch.nested.nested_tensor(rows, layout=layout)
+    for ours, stock in pairs(device):
+        torch.testing.assert_close(ours(x).unbind(), tuple(map(stock, rows)))
+
+
+def test_what_our_op_does_not_take_is_torchs_linear():
+    x = integers((3, 32), "cpu")
+    for ours, stock in pairs():
+        torch.testing.assert_close(ours(x.to_sparse()), stock(x))
+    layer = Linear(32, 8, bias=False).requires_grad_(False)
+    for dtype in (torch.int64, torch.int8):
+        layer.weight.data = integers((8, 32), "cpu", dtype)
+        assert_same(layer(x.to(dtype)), x.to(dtype) @ layer.weight.T)
+
+
+class Halved(torch.Tensor):
+    """Like a quantised weight, it knows `linear` and no other product."""
+
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        assert "gemm" not in str(function)
+        if function is torch.nn.functional.linear:
+            return function(args[0], 2 * args[1].as_subclass(torch.Tensor), *args[2:])
+        return super().__torch_function__(function, types, args, kwargs)
+
+
+def test_a_weight_of_a_subclass():
+    x = normal((3, 32), "cpu", torch.float32)
+    for ours, stock in pairs():
+        ours.weight = torch.nn.Parameter((ours.weight.detach() / 2).as_subclass(Halved))
+        torch.testing.assert_close(ours(x), stock(x))
+
+
+def test_torchao_quantises_our_linear():
+    quantization = pytest.importorskip("torchao.quantization")
+    models = [torch.nn.Sequential(layer) for layer in next(pairs())]
+    for model in models:
+        quantization.quantize_(model, quantization.Int8WeightOnlyConfig())
+    x = normal((3, 32), "cpu", torch.float32)
+    assert_same(models[0](x), models[1](x))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
+@pytest.mark.parametrize("tool", ["script", "trace", "fx"])
+def test_torchscript_and_fx(tool):
+    x = normal((3, 32), "cpu", torch.float32)
+    convert = {
+        "script": torch.jit.script,
+        "trace": lambda layer: torch.jit.trace(layer, x),
+        "fx": torch.fx.symbolic_trace,
+    }[tool]
+    for ours, stock in pairs():
+        converted = convert(ours)
+        torch.testing.assert_close(converted(x), stock(x))
+        if tool != "script" or isinstance(ours, Linear):
+            assert "tilegemm.gemm" not in converted.code
+
+
+def test_autocast_keeps_one_cast_of_the_weight(device):
+    x = normal((3, 32), device, torch.bfloat16, requires_grad=True)
+    for ours, stock in pairs(device):
+        casts = []
+
+        def note(saved, casts=casts):
+            casts += [saved] * (saved.numel() == 8 * 32)
+            return saved
+
+        hooks = torch.autograd.graph.saved_tensors_hooks(note, lambda saved: saved)
+        with torch.autocast(device.type, torch.bfloat16), hooks:
+            results = sum(ours(x) for _ in range(3)), sum(stock(x) for _ in range(3))
+        assert len(casts) == 6 and len({cast.data_ptr() for cast in casts}) == 2
+        gradients = torch.autograd.grad(
+            [it.sum() for it in results], [ours.weight, next(stock.parameters())]
+        )
+        torch.testing.assert_close(*gradients, atol=0.2, rtol=0.02)
+
+
 def test_backward_recomputes_no_product(device):
     layer = FusedLinear(4, 6, device=device, activation="gelu")
     with Products() as products:

@@ -107,8 +107,13 @@ class FencedBackend final : public Backend {
                  bool beats_vendor) const override {
     real_.set_tuned(device, key, plan, beats_vendor);
   }
-  bool beats_vendor(const Problem& problem, int device) const override {
-    return real_.beats_vendor(problem, device);
+  Advice advise(const Problem& problem, int device) const override {
+    return real_.advise(problem, device);
+  }
+  DeviceSummary summary(int device) const override {
+    DeviceSummary summary = real_.summary(device);
+    summary.is_fitted = std::string_view(EMULATED_ARCHITECTURE) == "sm_90";
+    return summary;
   }
 
  private:

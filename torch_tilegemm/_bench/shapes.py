@@ -31,7 +31,10 @@ EPILOGUES = ("none", "alpha_beta", *ACTIVATIONS, "accumulate_fp32", *SCALED)
 
 _ALIASES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
 _MAX_FILE_BYTES = 1 << 22
-_MAX_EXTENT = 1 << 40
+_MAX_ELEMENTS = 1 << 40  # Of a matrix, with its batch. No GPU holds as many.
+_MAX_GROUPS = 1 << 20
+# What a spreadsheet writes for a formula that failed: #REF!, #NAME?, #DIV/0!, #BEZUG!, #N/A.
+_SPREADSHEET_ERROR = r'#([^\s,;"#a-z]{2,20}[!?]|N/[AD]|NV)'
 
 
 @dataclass(frozen=True)
@@ -52,10 +55,20 @@ class Shape:
         for field, choices in (("dtype", DTYPES), ("layout", LAYOUTS), ("epilogue", EPILOGUES)):
             if (value := getattr(self, field)) not in choices:
                 raise ValueError(f"{field} is {value!r}, but must be one of {', '.join(choices)}")
+        if self._most_elements() >= _MAX_ELEMENTS:
+            raise ValueError(f"{self.extents} is too large: a tensor would have 2^40 elements")
+        if self.grouped and self.batch > _MAX_GROUPS:
+            raise ValueError(f"batch is {self.batch}, but there can be at most 2^20 groups")
         if self.epilogue not in self._epilogues():
             what = "grouped" if self.grouped else self.dtype
             allowed = ", ".join(self._epilogues())
             raise ValueError(f"epilogue is {self.epilogue!r}, but {what} takes {allowed}")
+
+    def _most_elements(self) -> int:
+        a, b, result = self.m * self.k, self.k * self.n, self.m * self.n
+        if not self.grouped:
+            return self.batch * max(a, b, result)
+        return max(a, b, result, self.batch * (result if self.layout == "tn" else b))
 
     def _epilogues(self) -> Collection[str]:
         dtype = DTYPES[self.dtype]
@@ -131,7 +144,7 @@ def read_csv(path: Path, defaults: Mapping[str, str] | None = None) -> list[Shap
     header: list[str] = []
     delimiter = ","
     for number, line in enumerate(_read_text(path).splitlines(), start=1):
-        if not line.strip(' \t,;"') or line.lstrip(' \t"').startswith("#"):
+        if not line.strip(' \t,;"') or _is_comment(line):
             continue
         try:
             if not header:
@@ -144,6 +157,11 @@ def read_csv(path: Path, defaults: Mapping[str, str] | None = None) -> list[Shap
     if not shapes:
         raise ValueError(f"{path}: lists no shapes")
     return shapes
+
+
+def _is_comment(line: str) -> bool:
+    text = line.lstrip(' \t"')
+    return text.startswith("#") and not re.match(_SPREADSHEET_ERROR + '"? ?[,;\t]', text)
 
 
 def _read_text(path: Path) -> str:
@@ -162,8 +180,13 @@ def _cells(line: str, delimiter: str) -> list[str]:
         (cells,) = csv.reader([line], delimiter=delimiter, skipinitialspace=True, strict=True)
     except csv.Error as error:
         raise ValueError(f"is not one row of CSV ({error}); check its quotes") from None
-    cells[-1] = re.sub(r"\s+#.*", "", cells[-1])
-    return [cell.strip() for cell in cells]
+    if comment := re.search(r"\s#", cells[-1]):
+        cells[-1] = cells[-1][: comment.start()]
+    cells = [cell.strip() for cell in cells]
+    for cell in cells:
+        if re.fullmatch(_SPREADSHEET_ERROR, cell):
+            raise ValueError(f"has {cell}, a spreadsheet's error, in place of a value")
+    return cells
 
 
 def _parse_header(cells: list[str]) -> list[str]:
@@ -201,9 +224,10 @@ def _parse(row: Mapping[str, str]) -> Shape:
     def extent(name: str, default: str = "") -> int:
         text = row.get(name, default)
         match = re.fullmatch(r"([0-9]{1,13})(\.00?)?", text)
-        if not match or not 0 < int(match[1]) <= _MAX_EXTENT:
+        if not match or int(match[1]) == 0:
             raise ValueError(
-                f"{name} is {text!r}, but must be a whole number from 1 to 2^40, in plain digits"
+                f"{name} is {text[:40]!r}, but must be a whole number above 0 and below 2^40, "
+                "in plain digits"
             )
         return int(match[1])
 

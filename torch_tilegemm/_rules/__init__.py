@@ -2,14 +2,16 @@
 
 import torch
 
-from .. import _library, _routing
+from .. import _library, _routing, _verdicts
 from .._ops import library
 from . import flops, functionalize, vmap
 from .lazy import when_imported
 
 
 def register() -> None:
-    library.impl("_provide_kernels", _provide_kernels, "CompositeExplicitAutograd")
+    library.impl("_provide_kernels", _library.provide_kernels, "CompositeExplicitAutograd")
+    library.impl("_prepare_routing", _prepare_routing, "CompositeExplicitAutograd")
+    library.impl("_measure", _verdicts.measure, "CompositeExplicitAutograd")
     vmap.register()
     functionalize.register()
     # These take up to a second to import, which a program that doesn't use them shouldn't pay.
@@ -17,9 +19,11 @@ def register() -> None:
     when_imported("torch.distributed.tensor", _register_sharding)
 
 
-def _provide_kernels(device: int) -> None:
-    _library.provide_kernels(device)
-    _routing.note_first_use(torch.device("cuda", device))
+def _prepare_routing(device: torch.device) -> str:
+    obstacle = _routing.obstacle(device)
+    if not obstacle:
+        _verdicts.load(device)
+    return obstacle
 
 
 def _register_sharding() -> None:

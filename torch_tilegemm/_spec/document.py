@@ -11,7 +11,7 @@ import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import yaml
 
@@ -212,12 +212,22 @@ def read_document(path: Path) -> Value:
     return parse_document(data, path)
 
 
+def _events(data: bytes, path: Path) -> Iterator[yaml.Event]:
+    parser: Any = yaml.BaseLoader(data)
+    try:
+        while parser.check_event():
+            yield parser.get_event()
+    except (ValueError, OverflowError):  # PyYAML hands these to chr() and int() unchecked.
+        cause = "not valid YAML: an escape or a directive has a number that is too large"
+        raise SpecError(path, parser.line + 1, cause) from None
+
+
 def parse_document(data: bytes, path: Path) -> Value:
     """`path` is what messages call the source."""
     if len(data) > MAX_BYTES:
         raise SpecError(path, None, f"larger than the limit of {MAX_BYTES // 1024} KiB")
     try:
-        return _Builder(path, yaml.parse(data, yaml.BaseLoader)).document()
+        return _Builder(path, _events(data, path)).document()
     except yaml.MarkedYAMLError as error:
         cause = f"not valid YAML: {error.problem}"
         if error.context and error.context_mark:

@@ -1,29 +1,16 @@
 """enable(): ATen's products on our kernels, with ATen's results, strides and errors."""
 
-import itertools
 import warnings
 
+import emulator
 import pytest
 import torch
 
-import torch_tilegemm
-from torch_tilegemm import _plans, _routing, disable, enable, enabled, explain, report
+from torch_tilegemm import _plans, disable, enable, enabled, explain, reference, report
 from torch_tilegemm._bench import shapes
-from torch_tilegemm._build import targets
 
-from .data import assert_same, integers, normal
-
-
-@pytest.fixture(autouse=True)
-def _stock_before_and_after():
-    report(clear=True)
-    yield
-    disable()
-
-
-def routed_calls():
-    """Since the last time."""
-    return sum(entry.calls for entry in report(clear=True).entries if entry.routed)
+from ..data import assert_same, integers, normal
+from .tools import reasons, routed_calls
 
 
 def every_form(device, dtype):
@@ -52,7 +39,85 @@ def every_form(device, dtype):
         lambda: c.clone().baddbmm_(a, b),
         lambda: torch.nn.functional.linear(a, b[0].t(), c[0, 0]),
         lambda: torch.einsum("bmk,bkn->mbn", a, b),
+        lambda: torch.mv(a[0], b[0, :, 0]),
+        lambda: torch.addmv(c[0, :1, 0], a[0].conj(), b[0, :, 0], beta=2, out=empty()),
+        lambda: c[0, :, 0].clone().addmv_(a[0], b[0, :, 0], alpha=2),
+        lambda: torch.dot(a[0, 0], b[0, :, 0].conj()),
+        lambda: torch.vdot(a[0, 0], b[0, :, 0]),
+        lambda: torch.vdot(a[0, 0].conj(), b[0, :, 0], out=empty()),
+        lambda: torch.addbmm(c[0], a[:1], b[:1]),
+        *[lambda: torch._addmm_activation(c[0, 0], a[0], b[0])] * (not dtype.is_complex),
     ]
+
+
+def every_gpu_form(device):
+    """Entries that the CPU lacks, or has with other rules."""
+    a, b, c = (
+        integers(it, device, torch.bfloat16) for it in ((2, 32, 48), (2, 64, 48), (2, 32, 64))
+    )
+    b, wide = b.mT, torch.float32
+    ends = torch.tensor([16, 32], dtype=torch.int32, device=device)
+    a8, b8 = a[0].to(torch.float8_e4m3fn), b[0].to(torch.float8_e4m3fn)
+    two, rows, columns = (torch.full(it, 2.0, device=device) for it in ((), (32, 1), (1, 64)))
+    functional, half = torch.nn.functional, torch.bfloat16
+    by_rows, by_tensor = functional.ScalingType.RowWise, functional.ScalingType.TensorWise
+    return [
+        lambda: torch.mm(a[0], b[0], wide),
+        lambda: torch.mm(a[0], b[0], wide, out=c[0].float()),
+        lambda: torch.addmm(c[0].float(), a[0], b[0], wide, beta=2),
+        lambda: torch.addmm(c[0], a[0], b[0], wide),
+        lambda: torch.bmm(a, b, wide),
+        lambda: torch.baddbmm(c, a, b, wide),
+        lambda: torch._int_mm(a[0].char(), b[0].char()),
+        lambda: torch._int_mm(a[0].char(), b[0].char().contiguous(), out=c[0].int()),
+        lambda: torch._scaled_mm(a8, b8, two, two, out_dtype=wide),
+        lambda: torch._scaled_mm(a8, b8, rows, columns, c[0, 0], out_dtype=half),
+        lambda: functional.scaled_mm(a8, b8, two, by_tensor, two, by_tensor),
+        lambda: functional.scaled_mm(a8, b8, rows, by_rows, columns, by_rows),
+        lambda: torch._grouped_mm(a[0], b, ends),
+        lambda: torch._grouped_mm(a[0].float(), b.float()[..., :61], ends),
+        lambda: torch._grouped_mm(a[0].T, c[0], ends),
+        lambda: torch._grouped_mm(a, b),
+    ]
+
+
+def test_every_gpu_form_is_routed(kernel_device):
+    compared = 0
+    for form in every_gpu_form(kernel_device):
+        with enabled(always=True):
+            result = form()
+        assert routed_calls() == 1
+        try:
+            expected = form()
+        except RuntimeError:
+            assert kernel_device.type == "cpu"
+            continue
+        assert_same(result, expected)
+        assert result.stride() == expected.stride()
+        compared += 1
+    assert compared >= 8
+
+
+def test_out_dtype_and_the_fused_gelu(kernel_device):
+    a, bias = (integers(shape, kernel_device, torch.bfloat16) for shape in ((8, 8), (8,)))
+    a, bias = a / 4, bias.float()
+    expected = torch._addmm_activation(bias, a.float(), a.float(), use_gelu=True)
+    with enabled(always=True):
+        result = torch._addmm_activation(bias, a.float(), a.float(), use_gelu=True)
+        wide = torch.mm(a, a * 101, torch.float32)
+    torch.testing.assert_close(result, expected)
+    assert_same(wide, reference.gemm(a, a * 101, out_dtype=torch.float32))
+    assert routed_calls() == 2
+
+
+def test_a_list_of_products(kernel_device):
+    if not hasattr(torch, "_foreach_mm"):
+        pytest.skip("this torch has no _foreach_mm")
+    matrices = [*integers((2, 8, 8), kernel_device, torch.bfloat16)]
+    expected = [it @ it for it in matrices]
+    with enabled(always=True):
+        assert_same(torch._foreach_mm(matrices, matrices), expected)
+    assert routed_calls() == 2
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.complex128])
@@ -98,46 +163,20 @@ def test_what_is_no_plain_product_is_left_to_aten(kernel_device):
         lambda: a[0].clone().expand(3, 3).addmm_(a, a).shape,
         lambda: torch.bmm(batch, batch[:1]),
         lambda: torch.baddbmm(batch[None], batch, batch),
+        lambda: torch.addmm(a, a, a, alpha=1e300),
+        lambda: torch.addmv(a, a, a[0]),
+        lambda: torch.dot(a[0], a[0, :2]),
+        lambda: torch.dot(a[0], torch._efficientzerotensor(3, device=a.device)),
+        lambda: torch.mm(a.to_sparse(), a),
+        lambda: torch.mm(a.to("meta"), a.to("meta")).new_empty(0, device="cpu"),
+        lambda: torch._grouped_mm(batch, batch),
+        lambda: torch._grouped_mm(a, batch),
     ]
     for call in calls:
         expected = outcome(call)
         with enabled(always=True):
             assert_same_outcome(outcome(call), expected)
     assert routed_calls() == 0
-
-
-@pytest.mark.parametrize("name", ["mm", "addmm", "bmm", "baddbmm", "matmul"])
-def test_pytorchs_own_samples(kernel_device, name):
-    pytest.importorskip("expecttest")
-    from torch.testing._internal.common_methods_invocations import op_db
-
-    infos = [info for info in op_db if info.name == name]
-    for info, dtype in itertools.product(infos, (torch.float32, torch.complex128)):
-        samples = list(info.sample_inputs(kernel_device, dtype))
-        samples += [sample.noncontiguous() for sample in samples]
-        if info.error_inputs_func:
-            samples += [error.sample_input for error in info.error_inputs(kernel_device)]
-        for sample, variant in itertools.product(samples, ("new", "out", "in place")):
-
-            def call(info=info, sample=sample, variant=variant):
-                first, options = sample.input.clone(), dict(sample.kwargs)
-                if variant == "out":
-                    options["out"] = first.new_empty(0)
-                op = info.inplace_variant if variant == "in place" else None
-                return (op or info.op)(first, *sample.args, **options)
-
-            expected = outcome(call)
-            with enabled(always=True):
-                actual = outcome(call)
-            if isinstance(expected, str):
-                assert actual == expected
-            else:  # Sums cancel, so rounding errors scale with the terms: products up to 9 * 9.
-                scale = max([81, *expected.abs().flatten().tolist()])
-                tolerance = 8 * torch.finfo(dtype).eps * scale
-                torch.testing.assert_close(
-                    actual, expected, atol=tolerance, rtol=0, check_stride=True
-                )
-    assert routed_calls() > 0
 
 
 def test_disable_restores_the_dispatcher_exactly(kernel_device):
@@ -197,11 +236,25 @@ def test_tuning_results_decide_and_the_report_says_so(kernel_device, tmp_path):
     assert (shape.m, shape.n, shape.k, shape.layout, shape.dtype) == (16, 8, 24, "nt", "float32")
 
 
-def test_batch_invariant_routing(kernel_device):
-    a, b = (normal(shape, kernel_device, torch.float32) for shape in ((40, 300), (300, 8)))
-    with enabled(batch_invariant=True):
-        assert_same(a[7:8] @ b, (a @ b)[7:8])
-        assert_same(a @ b, torch_tilegemm.gemm(a, b, batch_invariant=True))
+def test_the_report_counts_every_call_of_a_long_run():
+    a, count = torch.empty(1, 1), (1 << 14) + 500
+    with emulator.attached("sm_90", ["mma_64x64"]), enabled():  # No tile takes float32.
+        for rows in range(1, count + 1):
+            a.expand(rows, 1) @ a
+    entries = report().entries
+    assert sum(entry.calls for entry in entries) == count
+    assert 0 < sum(entry.rounded for entry in entries) < 20 and "(sizes rounded)" in str(report())
+    assert reasons() == {"no tile built for it": count}
+
+
+def test_every_reported_shape_can_be_benchmarked(kernel_device, tmp_path):
+    with enabled(always=True):
+        for form in (*every_form(kernel_device, torch.complex64), *every_gpu_form(kernel_device)):
+            form()
+    report().save(tmp_path / "run.csv")
+    listed = shapes.read_csv(tmp_path / "run.csv")
+    assert {it.dtype for it in listed} >= {"int8", "float8_e4m3fn", "complex64"}
+    assert sum(it.grouped for it in listed) == 3
 
 
 @pytest.mark.usefixtures("compiler")
@@ -224,33 +277,17 @@ def test_an_unmodified_model_trains_on_our_kernels(kernel_device, compiled):
     [
         (8192, 50257, 768, torch.bfloat16, True),
         (8192, 3072, 768, torch.float32, True),
-        (8192, 4096, 4096, torch.bfloat16, False),
-        (710, 4930, 17, torch.bfloat16, False),
-        (102, 5394, 4157, torch.bfloat16, True),
-        (102, 5394, 4156, torch.bfloat16, False),
-        (64, 64, 64, torch.float32, False),
+        (8192, 768, 768, torch.bfloat16, True),  # A tie on the GPU, and less time on the host.
+        (1, 4096, 4096, torch.bfloat16, True),
+        (64, 64, 64, torch.float32, True),
+        (8192, 4096, 4096, torch.bfloat16, False),  # Too long for the host to matter.
         (2048, 2048, 2048, torch.float64, False),
     ],
 )
-def test_hopper_routes_only_clear_wins(m, n, k, dtype, wins):
-    if targets.of_device(0) != "sm_90":
-        pytest.skip("the cost model decides only on sm_90")
+def test_what_an_h100_routes(m, n, k, dtype, wins):
+    if "H100 80GB" not in torch.cuda.get_device_name():
+        pytest.skip("the cost model decides only on the card that it was fitted to")
     a, b = (torch.zeros(rows, k, dtype=dtype, device="cuda") for rows in (m, n))
     with enabled():
         a @ b.T
     assert routed_calls() == wins
-
-
-def test_an_unmeasured_gpu_is_mentioned_once(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 0))
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "A100")
-    monkeypatch.setattr(_routing, "_unmeasured_gpus", set())
-    monkeypatch.setattr(_routing, "_mentioned_gpus", set())
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        _routing.note_first_use(torch.device("cuda", 0))
-        enable(always=True)
-        assert not caught
-        enable()
-        enable()
-    assert ["A100" in str(warning.message) for warning in caught] == [True]

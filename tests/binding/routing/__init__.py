@@ -1,0 +1,1 @@
+"""enable(): ATen's products on our kernels."""

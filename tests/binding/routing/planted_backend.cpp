@@ -1,0 +1,63 @@
+// A kernel library that wraps another one, with a fault of the test's choice.
+#include <dlfcn.h>
+
+#include <stdexcept>
+#include <string>
+
+#include "plan/backend.h"
+
+namespace tilegemm::detail {
+namespace {
+
+struct PlantedBackend final : Backend {
+  const Backend* real = nullptr;
+  std::string fault;
+
+  void run(const Problem& problem, const Stream& stream, ScratchSource& scratch) const override {
+    if (fault == "no room") scratch.allocate(int64_t{1} << 50);
+    if (fault == "no launch") throw std::runtime_error("no kernel image is available");
+    Problem planted = problem;
+    planted.k -= fault == "wrong" ? 8 : 0;
+    for (int i = 0; i < (fault == "slow" ? 8 : 1); ++i) real->run(planted, stream, scratch);
+  }
+
+  DeviceSummary summary(int device) const override {
+    DeviceSummary summary = real->summary(device);
+    summary.is_fitted &= fault.empty();
+    summary.flushes_subnormals |= fault == "flushes";
+    return summary;
+  }
+
+  bool covers(int device) const override { return real->covers(device); }
+  std::vector<TileSummary> tiles(int device) const override { return real->tiles(device); }
+  Explanation explain(const Problem& problem, int device) const override {
+    return real->explain(problem, device);
+  }
+  std::vector<Explanation> candidates(const Problem& problem, int device) const override {
+    return real->candidates(problem, device);
+  }
+  void set_tuned(int device, const std::string& key, const std::string& plan,
+                 bool beats_vendor) const override {
+    real->set_tuned(device, key, plan, beats_vendor);
+  }
+  Advice advise(const Problem& problem, int device) const override {
+    return real->advise(problem, device);
+  }
+  void activation_backward(const ActivationBackward& pass, const Stream& stream,
+                           ScratchSource& scratch) const override {
+    real->activation_backward(pass, stream, scratch);
+  }
+} planted;
+
+}  // namespace
+
+// With any fault, even "none", the device also counts as one that the cost model has not seen.
+extern "C" void plant(const char* library, const char* fault) {
+  void* entry = dlsym(dlopen(library, RTLD_NOW | RTLD_LOCAL), "tilegemm_backend");
+  planted.real = reinterpret_cast<decltype(&tilegemm_backend)>(entry)();
+  planted.fault = fault;
+}
+
+}  // namespace tilegemm::detail
+
+const tilegemm::detail::Backend* tilegemm_backend() { return &tilegemm::detail::planted; }
