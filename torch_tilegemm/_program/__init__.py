@@ -1,0 +1,1 @@
+"""Programs: Python functions that run inside a product's kernel."""
