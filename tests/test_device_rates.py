@@ -10,7 +10,7 @@ from torch_tilegemm._paths import CSRC
 PROGRAM = """
 #include <cstdio>
 #include <cstdlib>
-#include "plan/device_rates.h"
+#include "launch/device_rates.h"
 int main(int, char** words) {
   const tilegemm::detail::ReportedRates rates{
       words[1], atoi(words[2]), 1000 * atoi(words[3]), 1000 * atoi(words[4]), atoi(words[5])};

@@ -21,7 +21,7 @@ MUTATIONS = {
         "step.row < lines_left_",
         "step.row + 1 < lines_left_",
     ),
-    "wrong mask on stores": ("kernels/run.h", "if (i < count) target", "if (i <= count) target"),
+    "wrong mask on stores": ("epilogue/run.h", "if (i < count) target", "if (i <= count) target"),
 }
 
 

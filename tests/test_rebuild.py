@@ -75,7 +75,7 @@ class Project:
             self.write(f"csrc/{name}", (ROOT / "csrc" / name).read_text())
         self.write(
             "csrc/kernels/fma.h",
-            '#include "plan/launch.h"\n#include "tile/distribution.h"\n'
+            '#include "launch/tile.h"\n#include "tile/distribution.h"\n'
             "namespace tilegemm::detail {\n"
             "template <class Config, int kStages> __global__ void stages() {}\n"
             "template <class Config> void launch_fma(const Launch&, const Stream&) {\n"

@@ -4,6 +4,7 @@ Importing the package registers `torch.ops.tilegemm.gemm`, `gemm_` and `grouped_
 """
 
 from . import _library
+from ._version import __version__ as __version__
 
 if not _library.command_needs_no_ops():
     from . import _rules, nn, reference

@@ -6,7 +6,6 @@
 
 #include "kernels/operands.h"
 #include "kernels/pipeline.h"
-#include "kernels/runtime.h"
 #include "kernels/staging.h"
 #include "tile/tiling.h"
 
@@ -21,8 +20,9 @@ struct Storage {
   static constexpr int kPadding = kPaddingElements;
 };
 
-template <class Config>
+template <class Config, class Program>
 struct MmaKernel {
+  using Params = Launch;
   static constexpr bool kOnTarget = Config::kOnTarget;
   static constexpr int kThreads = Config::kThreads;
   static constexpr int kMinBlocks = Config::kBlocksPerSm;
@@ -111,41 +111,24 @@ struct MmaKernel {
     }
   }
 
-  template <class T, class StorageOfA, class StorageOfB>
-  static TILEGEMM_DEVICE void main_loop(const Launch& launch, const WorkItem& item, Sums& sums) {
+  template <class T, Major kAMajor, Major kBMajor>
+  static TILEGEMM_DEVICE void main_loop(const Launch& launch, const WorkItem& item,
+                                        Sums (&sums)[Program::kProducts]) {
     using Tiling = TilingOf<T>;
-    using A = Operand<typename Tiling::A, StorageOfA>;
-    using B = Operand<typename Tiling::B, StorageOfB>;
-    const auto multiply = [&](const auto& a, const auto& b) TILEGEMM_INLINE_LAMBDA {
+    using A = Operand<typename Tiling::A, typename Config::template A<kAMajor>>;
+    using B = Operand<typename Tiling::B, typename Config::template B<kBMajor>>;
+    const auto multiply = [&](const auto& a, const auto& b, int product) TILEGEMM_INLINE_LAMBDA {
       if constexpr (kSplit) {
-        multiply_split<Tiling>(sums, a, b);
+        multiply_split<Tiling>(sums[product], a, b);
       } else {
-        Tiling::multiply_add(sums, a[0], b[0]);
+        Tiling::multiply_add(sums[product], a[0], b[0]);
       }
     };
+    const auto make_b = [&](const Panel& panel)
+                            TILEGEMM_INLINE_LAMBDA { return B(panel, launch.b_plane_stride); };
     run_pipeline<Config, kBlockK / Tiling::Atom::kK>(
         A(panel_of_a(launch, item), launch.a_plane_stride),
-        B(panel_of_b(launch, item), launch.b_plane_stride), item, multiply);
-  }
-
-  template <class T>
-  static TILEGEMM_DEVICE void choose_orders(const Launch& launch, const WorkItem& item,
-                                            Sums& sums) {
-    using AK = typename Config::AK;
-    using BK = typename Config::BK;
-    if constexpr (Config::kKMajorOnly) {
-      main_loop<T, AK, BK>(launch, item, sums);
-    } else {
-      using AMN = typename Config::AMN;
-      using BMN = typename Config::BMN;
-      if (launch.a_major == Major::kK) {
-        launch.b_major == Major::kK ? main_loop<T, AK, BK>(launch, item, sums)
-                                    : main_loop<T, AK, BMN>(launch, item, sums);
-      } else {
-        launch.b_major == Major::kK ? main_loop<T, AMN, BK>(launch, item, sums)
-                                    : main_loop<T, AMN, BMN>(launch, item, sums);
-      }
-    }
+        operands_of_b<Program::kProducts>(launch, item, make_b), item, multiply);
   }
 
   // One work item per block. In a loop over them, the compiler would compute the addresses of
@@ -159,18 +142,13 @@ struct MmaKernel {
     WorkItem& parked = *reinterpret_cast<WorkItem*>(arch::shared_memory() + kStagesBytes);
     if (arch::thread_index() == 0) parked = item;
 
-    Sums sums = {};
-    with_listed_type<kStoredTypes>(launch.a.type, [&](auto tag) TILEGEMM_INLINE_LAMBDA {
-      choose_orders<typename decltype(tag)::Type>(launch, item, sums);
+    Sums sums[Program::kProducts] = {};
+    with_forms<Config, kStoredTypes>(launch, [&](auto tag, auto a, auto b) TILEGEMM_INLINE_LAMBDA {
+      main_loop<typename decltype(tag)::Type, a(), b()>(launch, item, sums);
     });
     arch::sync_block();
-    finish_tile<kThreads, kStagesBytes>(launch, WorkItem(parked), sums);
+    finish_tile<Program, kThreads, kStagesBytes>(launch, WorkItem(parked), sums);
   }
 };
-
-template <class Config>
-void launch_mma(const Launch& launch, const Stream& stream) {
-  launch_kernel<MmaKernel<Config>>(launch.blocks, stream, launch);
-}
 
 }  // namespace tilegemm::detail

@@ -8,20 +8,14 @@
 #pragma once
 
 #include "kernels/operands.h"
-#include "kernels/runtime.h"
 #include "kernels/staging.h"
 #include "tile/tiling.h"
 
 namespace tilegemm::detail {
 
-struct UnalignedLaunch {
-  Launch launch;
-  bool only_rounds;  // d is the sum and perhaps a bias, and both are contiguous along a row.
-  bool stores_pairs;
-};
-
-template <class Config>
+template <class Config, class Program>
 struct UnalignedKernel {
+  using Params = Launch;
   static constexpr bool kOnTarget = Config::kOnTarget;
   static constexpr bool kAwaitsPriorKernel = true;
   static constexpr int kThreads = Config::kThreads;
@@ -177,94 +171,29 @@ struct UnalignedKernel {
     }
   }
 
-  // The short way out, for a result whose rows are contiguous.
-  template <int kWidth>
-  static TILEGEMM_DEVICE void round_and_store(const Launch& launch, const WorkItem& item,
-                                              const Sums& sums) {
+  static TILEGEMM_DEVICE void run(const Launch& launch) {
+    WorkItem item;
+    WorkQueue(launch, kBlockM, kBlockN, arch::block_index(), 0).next_dense(item);
+
+    if (const Matrix& bias = launch.epilogue.inputs[slot::kBias];
+        launch.rounding_run && bias.data && arch::thread_index() < item.columns) {
+      arch::prefetch_to_l2(static_cast<const char*>(bias.data) +
+                           (item.column + arch::thread_index()) * bias.column_stride *
+                               size_of(bias.type));
+    }
+
+    Sums sums = {};
+    with_forms<Config>(launch, [&](auto tag, auto a, auto b) TILEGEMM_INLINE_LAMBDA {
+      main_loop<typename decltype(tag)::Type, a(), b()>(launch, item, sums);
+    });
+
     using Staged = SharedTile<float, RowMajor<kBlockM, kBlockN, kBlockN + kPadding>>;
     static_assert(sizeof(Staged) <= kSharedBytes);
     const auto staged = reinterpret_cast<Staged*>(arch::shared_memory())->view();
     store(sums, staged);
     arch::sync_block();
-    RegisterTile<float, SideBySide<kBlockM, kBlockN, kWidth>> results;
-    load(results, staged);
-
-    const Matrix &bias = launch.epilogue.bias, &d = launch.epilogue.d;
-    if (bias.data) {
-      with_type<float, Types::kUsual>(bias.type, [&](auto stored) TILEGEMM_INLINE_LAMBDA {
-        add_bias(origin<const decltype(stored)>(bias, item) + item.column, item.columns, results);
-      });
-    }
-    with_type<float, Types::kUsual>(d.type, [&](auto stored) TILEGEMM_INLINE_LAMBDA {
-      store_rows<kWidth>(origin<decltype(stored)>(d, item) + item.split * launch.split_stride +
-                             item.row * d.row_stride + item.column,
-                         d.row_stride, item, results);
-    });
-  }
-
-  template <class T, class Copy>
-  static TILEGEMM_DEVICE void add_bias(const T* bias, int columns,
-                                       RegisterTile<float, Copy>& results) {
-    const int first = Copy::origin(this_thread()).column;
-    TILEGEMM_UNROLL
-    for (int i = 0; i < Copy::kRegisters; ++i) {
-      results[i] += convert<float>(bias[smaller(first + Copy::step(i).column, columns - 1)]);
-    }
-  }
-
-  template <int kWidth, class T, class Copy>
-  static TILEGEMM_DEVICE void store_rows(T* corner, int64_t row_stride, const WorkItem& item,
-                                         const RegisterTile<float, Copy>& results) {
-    const Coordinate start = Copy::origin(this_thread());
-    T* row = corner + start.row * row_stride + start.column;
-    TILEGEMM_UNROLL
-    for (int i = 0; i < Copy::kRegisters; i += kWidth) {
-      const Coordinate step = Copy::step(i);
-      if (i > 0 && step.column == 0) row += (step.row - Copy::step(i - 1).row) * row_stride;
-      const int rows = step.column < item.columns - start.column ? item.rows - start.row : 0;
-      if (step.row < rows)
-        store_vector(row + step.column, convert_each<T>(get_run<kWidth>(results, i)));
-    }
-  }
-
-  static TILEGEMM_DEVICE void run(const UnalignedLaunch& params) {
-    const Launch& launch = params.launch;
-    WorkItem item;
-    WorkQueue(launch, kBlockM, kBlockN, arch::block_index(), 0).next_dense(item);
-
-    if (const Matrix& bias = launch.epilogue.bias;
-        params.only_rounds && bias.data && arch::thread_index() < item.columns) {
-      arch::prefetch_to_l2(static_cast<const char*>(bias.data) +
-                           (item.column + arch::thread_index()) * size_of(bias.type));
-    }
-
-    Sums sums = {};
-    with_listed_type<Config::kTypes>(launch.a.type, [&](auto tag) TILEGEMM_INLINE_LAMBDA {
-      using T = typename decltype(tag)::Type;
-      using enum Major;
-      if (launch.a_major == kK) {
-        launch.b_major == kK ? main_loop<T, kK, kK>(launch, item, sums)
-                             : main_loop<T, kK, kMN>(launch, item, sums);
-      } else {
-        launch.b_major == kK ? main_loop<T, kMN, kK>(launch, item, sums)
-                             : main_loop<T, kMN, kMN>(launch, item, sums);
-      }
-    });
-    if (!params.only_rounds) return finish_tile<kThreads, kSharedBytes>(launch, item, sums);
-    params.stores_pairs ? round_and_store<2>(launch, item, sums)
-                        : round_and_store<1>(launch, item, sums);
+    finish_staged<Program, kThreads, /*kRuns=*/2, 1>(launch, item, staged, arch::thread_index());
   }
 };
-
-template <class Config>
-void launch_unaligned(const Launch& launch, const Stream& stream) {
-  Epilogue epilogue = launch.epilogue;
-  if (epilogue.bias.column_stride == 1 && epilogue.bias.row_stride == 0) epilogue.bias = {};
-  const bool only_rounds =
-      is_plain(epilogue) && is_one(epilogue.alpha) && epilogue.d.column_stride == 1;
-  launch_kernel<UnalignedKernel<Config>>(
-      launch.blocks, stream,
-      UnalignedLaunch{launch, only_rounds, has_rows_of_pairs(epilogue.d, launch.n)});
-}
 
 }  // namespace tilegemm::detail

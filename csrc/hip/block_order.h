@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "plan/launch.h"
+#include "epilogue/slots.h"
 #include "tile/config.h"
 
 namespace tilegemm::detail {

@@ -15,14 +15,19 @@
 #include "hip/arch/atoms.h"
 #include "hip/block_order.h"
 #include "hip/matrix_operand.h"
-#include "kernels/runtime.h"
 #include "kernels/staging.h"
 #include "tile/gemm.h"
 
 namespace tilegemm::detail {
 
-template <class Config, class OrderOfA, class OrderOfB>
+// A kernel for each pair of orders: in a shared one, the addresses of all four would hold
+// registers.
+template <class Config, class Program, Major kAMajor, Major kBMajor>
 struct MatrixKernel {
+  using Params = Launch;
+  using OrderOfA = typename Config::template A<kAMajor>;
+  using OrderOfB = typename Config::template B<kBMajor>;
+  static constexpr int kProducts = Program::kProducts;
   static constexpr bool kOnTarget = Config::kOnTarget;
   static constexpr int kThreads = Config::kThreads;
   static constexpr int kMinBlocks = Config::kBlocksPerSm;
@@ -34,43 +39,48 @@ struct MatrixKernel {
                             Distribution<typename OrderOfA::SumAxis, typename OrderOfB::SumAxis>>;
 
   template <class T>
-  static TILEGEMM_DEVICE void main_loop(const Launch& launch, const WorkItem& item, Sums& sums) {
+  static TILEGEMM_DEVICE void main_loop(const Launch& launch, const WorkItem& item,
+                                        Sums (&sums)[kProducts]) {
     using Atom = typename Config::template Atom<T>;
     using A = MatrixOperand<T, OrderOfA, kBlockK>;
     using B = MatrixOperand<T, OrderOfB, kBlockK>;
     struct Stage {
       typename A::Shared a;
-      typename B::Shared b;
+      typename B::Shared b[kProducts];
     };
     static_assert(kStages * sizeof(Stage) <= kSharedBytes);
     Stage* stages = reinterpret_cast<Stage*>(arch::shared_memory());
-    const auto sums_by_atom = reshape<Atom::DistributionC::kRegisters, A::Read::Rows::kRegisters,
-                                      B::Read::Rows::kRegisters>(sums);
 
     A a(panel_of_a(launch, item));
-    B b(panel_of_b(launch, item));
-    a.fetch(0);
-    b.fetch(0);
+    auto b = operands_of_b<kProducts>(launch, item, [](const Panel& panel) { return B(panel); });
+    const auto fetch = [&](int64_t k_tile) TILEGEMM_INLINE_LAMBDA {
+      a.fetch(k_tile);
+      TILEGEMM_UNROLL
+      for (int i = 0; i < kProducts; ++i) b[i].fetch(k_tile);
+    };
+    fetch(0);
 
     const int64_t k_tiles = ceil_div(item.k_end - item.k_begin, kBlockK);
     TILEGEMM_NO_UNROLL
     for (int64_t k_tile = 0; k_tile < k_tiles; ++k_tile) {
       Stage& stage = stages[k_tile % kStages];
       a.put(k_tile, stage.a);
-      b.put(k_tile, stage.b);
+      TILEGEMM_UNROLL
+      for (int i = 0; i < kProducts; ++i) b[i].put(k_tile, stage.b[i]);
       arch::sync_block();
 
-      if (k_tile + 1 < k_tiles) {
-        a.fetch(k_tile + 1);
-        b.fetch(k_tile + 1);
-      }
+      if (k_tile + 1 < k_tiles) fetch(k_tile + 1);
 
       TILEGEMM_UNROLL
       for (int step = 0; step < kBlockK / A::kStepK; ++step) {
         const auto a_fragment = A::read(stage.a, step);
-        const auto b_fragment = B::read(stage.b, step);
-        gemm<Atom>(A::template by_atom<Atom>(a_fragment), B::template by_atom<Atom>(b_fragment),
-                   sums_by_atom);
+        TILEGEMM_UNROLL
+        for (int i = 0; i < kProducts; ++i) {
+          const auto b_fragment = B::read(stage.b[i], step);
+          gemm<Atom>(A::template by_atom<Atom>(a_fragment), B::template by_atom<Atom>(b_fragment),
+                     reshape<Atom::DistributionC::kRegisters, A::Read::Rows::kRegisters,
+                             B::Read::Rows::kRegisters>(sums[i]));
+        }
       }
       if constexpr (kStages == 1) arch::sync_block();
     }
@@ -85,26 +95,12 @@ struct MatrixKernel {
     WorkItem item;
     if (!queue.next(item)) return;
 
-    Sums sums = {};
+    Sums sums[kProducts] = {};
     with_listed_type<Config::kTypes>(launch.a.type, [&](auto tag) TILEGEMM_INLINE_LAMBDA {
       main_loop<typename decltype(tag)::Type>(launch, item, sums);
     });
-    finish_tile<kThreads, kSharedBytes>(arch::reread(launch), item, sums);
+    finish_tile<Program, kThreads, kSharedBytes>(arch::reread(launch), item, sums);
   }
 };
-
-// A kernel for each pair of orders: in a shared one, the addresses of all four would hold
-// registers.
-template <class Config>
-void launch_matrix_gemm(const Launch& launch, const Stream& stream) {
-  const auto start = [&](auto a, auto b) {
-    launch_kernel<MatrixKernel<Config, decltype(a), decltype(b)>>(launch.blocks, stream, launch);
-  };
-  const auto choose_b = [&](auto a) {
-    launch.b_major == Major::kK ? start(a, typename Config::BK{})
-                                : start(a, typename Config::BMN{});
-  };
-  launch.a_major == Major::kK ? choose_b(typename Config::AK{}) : choose_b(typename Config::AMN{});
-}
 
 }  // namespace tilegemm::detail

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "kernels/run.h"
+#include "epilogue/run.h"
 
 namespace tilegemm::detail {
 

@@ -7,14 +7,14 @@
 
 #include "kernels/operands.h"
 #include "kernels/pipeline.h"
-#include "kernels/runtime.h"
 #include "kernels/staging.h"
 #include "tile/gemm.h"
 
 namespace tilegemm::detail {
 
-template <class Config>
+template <class Config, class Program>
 struct FmaKernel {
+  using Params = Launch;
   using Sum = typename Config::Sum;
   static constexpr bool kOnTarget = Config::kOnTarget;
   static constexpr int kThreads = Config::kThreads;
@@ -133,25 +133,23 @@ struct FmaKernel {
     WorkItem item;
     if (!queue.next(item)) return;
 
-    Sums sums = {};
+    Sums sums[Program::kProducts] = {};
     // Computes the transpose, which keeps an element of b in the reuse cache while a's go by.
-    const auto multiply = [&](const auto& a, const auto& b) TILEGEMM_INLINE_LAMBDA {
+    const auto multiply = [&](const auto& a, const auto& b, int product) TILEGEMM_INLINE_LAMBDA {
       gemm(make_tensor(b.values, typename B::StepLayout{}),
            make_tensor(a.values, typename A::StepLayout{}),
-           make_tensor(sums.values, ColumnMajor<B::kMine, A::kMine>{}));
+           make_tensor(sums[product].values, ColumnMajor<B::kMine, A::kMine>{}));
     };
+    const auto make_b = [&](const Panel& panel)
+                            TILEGEMM_INLINE_LAMBDA { return B(panel, launch.a.type); };
     run_pipeline<Config, kBlockK / kStepK>(A(panel_of_a(launch, item), launch.a.type),
-                                           B(panel_of_b(launch, item), launch.a.type), item,
-                                           multiply);
+                                           operands_of_b<Program::kProducts>(launch, item, make_b),
+                                           item, multiply);
     // Vector stores would tie each sum to the register bank of the b that it meets, and most
     // multiply-adds would then take two cycles.
-    finish_tile<kThreads, kSharedBytes, /*kOneByOne=*/sizeof(Sum) == 4>(launch, item, sums);
+    finish_tile<Program, kThreads, kSharedBytes, /*kOneByOne=*/sizeof(Sum) == 4>(launch, item,
+                                                                                 sums);
   }
 };
-
-template <class Config>
-void launch_fma(const Launch& launch, const Stream& stream) {
-  launch_kernel<FmaKernel<Config>>(launch.blocks, stream, launch);
-}
 
 }  // namespace tilegemm::detail

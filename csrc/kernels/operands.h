@@ -4,37 +4,11 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "kernels/forms.h"
 #include "kernels/schedule.h"
-#include "plan/launch.h"
 #include "tile/tensor.h"
 
 namespace tilegemm::detail {
-
-// A stand-in for a value of type T that costs nothing to make.
-template <class T>
-struct TypeTag {
-  using Type = T;
-};
-
-// Calls visit(TypeTag<T>{}) for `type`, which must be in the mask. No other is compiled.
-template <uint32_t kTypes, class Visit>
-TILEGEMM_DEVICE void with_listed_type(DType type, Visit&& visit) {
-  constexpr bool kOnly = (kTypes & (kTypes - 1)) == 0;
-#define TILEGEMM_CASE(enumerator, T)                                    \
-  if constexpr ((kTypes & type_bit(DType::enumerator)) != 0) {          \
-    if (kOnly || type == DType::enumerator) return visit(TypeTag<T>{}); \
-  }
-  TILEGEMM_CASE(kFloat32, float)
-  TILEGEMM_CASE(kBFloat16, BFloat16)
-  TILEGEMM_CASE(kFloat16, Half)
-  TILEGEMM_CASE(kFloat64, double)
-  TILEGEMM_CASE(kComplex64, Complex<float>)
-  TILEGEMM_CASE(kComplex128, Complex<double>)
-  TILEGEMM_CASE(kInt8, int8_t)
-  TILEGEMM_CASE(kFloat8E4M3, Float8E4M3)
-  TILEGEMM_CASE(kFloat8E5M2, Float8E5M2)
-#undef TILEGEMM_CASE
-}
 
 // The rows of a, or the columns of b, that a work item multiplies, over its range of K.
 struct Panel {
@@ -83,11 +57,23 @@ TILEGEMM_DEVICE Panel panel_of_a(const Launch& launch, const WorkItem& item) {
   return {a.data, offset, a.row_stride, a.column_stride, item.k_end - item.k_begin, item.rows};
 }
 
-TILEGEMM_DEVICE Panel panel_of_b(const Launch& launch, const WorkItem& item) {
+TILEGEMM_DEVICE Panel panel_of_b(const Launch& launch, const WorkItem& item, int product = 0) {
   const Matrix& b = launch.b;
   const int64_t offset = item.outer * b.outer_stride + item.inner * b.inner_stride +
                          item.column * b.column_stride + item.k_begin * b.row_stride;
-  return {b.data, offset, b.column_stride, b.row_stride, item.k_end - item.k_begin, item.columns};
+  const void* data = product == 0 ? b.data : launch.second_b;
+  return {data, offset, b.column_stride, b.row_stride, item.k_end - item.k_begin, item.columns};
+}
+
+// An Operand for each product: make(its panel of b).
+template <int kProducts, class Make>
+TILEGEMM_DEVICE auto operands_of_b(const Launch& launch, const WorkItem& item, Make make) {
+  using Operands = Array<decltype(make(Panel{})), kProducts>;
+  if constexpr (kProducts == 1) {
+    return Operands{make(panel_of_b(launch, item))};
+  } else {
+    return Operands{make(panel_of_b(launch, item, 0)), make(panel_of_b(launch, item, 1))};
+  }
 }
 
 // The spec gives copies over a tile as it is stored, contiguous axis last. This is one in (mn, k).

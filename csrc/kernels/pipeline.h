@@ -51,14 +51,41 @@ class PanelCursor {
   int lines_left_;
 };
 
-// Calls multiply(fragment of a, fragment of b) for each of the kSteps steps of each tile of K.
-// An operand has the types Tile, its part of a stage, and Fragment, and these functions:
+// The operands of a pair, or a single one, as one operand.
+template <class One, int kCount>
+struct Several {
+  using Tile = typename One::Tile[kCount];
+  using Fragment = typename One::Fragment[kCount];
+
+  Array<One, kCount> each;
+
+  TILEGEMM_DEVICE void fetch(int64_t k_tile, Tile& tiles) const {
+    TILEGEMM_UNROLL
+    for (int i = 0; i < kCount; ++i) each[i].fetch(k_tile, tiles[i]);
+  }
+
+  TILEGEMM_DEVICE void fetch_next(Tile& tiles) {
+    TILEGEMM_UNROLL
+    for (int i = 0; i < kCount; ++i) each[i].fetch_next(tiles[i]);
+  }
+
+  static TILEGEMM_DEVICE void read(Fragment& fragments, Tile& tiles, int step) {
+    TILEGEMM_UNROLL
+    for (int i = 0; i < kCount; ++i) One::read(fragments[i], tiles[i], step);
+  }
+};
+
+// Calls multiply(fragment of a, fragment of b, product) for each of the kSteps steps of each tile
+// of K. An operand has the types Tile, its part of a stage, and Fragment, and these functions:
 //
 //   fetch(k_tile, tile)          starts copying any tile
 //   fetch_next(tile)             the same for tiles 0, 1 and so on, which are whole along K
 //   read(fragment, tile, step)
-template <class Config, int kSteps, class A, class B, class Multiply>
-TILEGEMM_DEVICE void run_pipeline(A a, B b, const WorkItem& item, Multiply multiply) {
+template <class Config, int kSteps, class A, class OneB, int kProducts, class Multiply>
+TILEGEMM_DEVICE void run_pipeline(A a, Array<OneB, kProducts> each_b, const WorkItem& item,
+                                  Multiply multiply) {
+  using B = Several<OneB, kProducts>;
+  B b{each_b};
   constexpr int kStages = Config::kStages;
   static_assert(kSteps % 2 == 0, "the two sets of fragments take turns");
   struct Stage {
@@ -104,7 +131,8 @@ TILEGEMM_DEVICE void run_pipeline(A a, B b, const WorkItem& item, Multiply multi
       B::read(b_fragments[1 - now], stages[reading].b, (step + 1) % kSteps);
       if (step == 0 && unfetched > 0) a.fetch_next(stages[vacant].a);
       if (step == kSteps / 2 - 1 && unfetched > 0) b.fetch_next(stages[vacant].b);
-      multiply(a_fragments[now], b_fragments[now]);
+      TILEGEMM_UNROLL
+      for (int i = 0; i < kProducts; ++i) multiply(a_fragments[now], b_fragments[now][i], i);
     }
   } while (--unfetched > 1 - kStages);
 }

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "plan/launch.h"
+#include "kernels/params.h"
 #include "tile/config.h"
 
 namespace tilegemm::detail {
@@ -27,6 +27,14 @@ template <class T, class Item>
 TILEGEMM_HOST_DEVICE T* origin(const Matrix& matrix, const Item& item) {
   return static_cast<T*>(matrix.data) + item.outer * matrix.outer_stride +
          item.inner * matrix.inner_stride;
+}
+
+// Which row of a column reduction's partials belongs to the `height` rows from `row` on. A group
+// starts anywhere, so each may need one more than its share.
+template <class Item>
+TILEGEMM_HOST_DEVICE int64_t piece_of_rows(const Launch& launch, const Item& item, uint32_t row,
+                                           int height) {
+  return row / height + (launch.groups.axis == Groups::Axis::kRows ? item.inner : 0);
 }
 
 // Yields items first, first + step, and so on. Everything is 32-bit, to be quick on a GPU: the
@@ -67,10 +75,11 @@ class WorkQueue {
     const uint32_t total = by_rows ? launch_.m : launch_.k;
     while (index_ >= end_index_) {
       // One more group than the caller's holds the rows past the last end.
-      if (next_group_ >= groups.count + by_rows) return false;
+      if (next_group_ >= groups.count + (by_rows && groups.fills_rest)) return false;
       begin_ = end_;
       // Clamping keeps bad offsets from causing any access out of bounds.
-      const int64_t end = next_group_ == groups.count ? INT64_MAX : read_end(next_group_);
+      const int64_t end =
+          next_group_ == groups.count ? groups.first_row + total : groups.end_of(next_group_);
       if (end > groups.first_row + begin_) end_ = smaller<int64_t>(end - groups.first_row, total);
       tiles_m_ = by_rows ? (end_ - begin_ + tile_m_ - 1) / tile_m_ : launch_.tiles_m;
       end_index_ += tiles_m_ * launch_.tiles_n;
@@ -109,13 +118,6 @@ class WorkQueue {
     item.column = column;
     item.rows = smaller(tile_m_, row_end - row);
     item.columns = smaller(tile_n_, uint32_t(launch_.n) - column);
-  }
-
-  TILEGEMM_HOST_DEVICE int64_t read_end(int64_t group) const {
-    const Groups& groups = launch_.groups;
-    return groups.type == DType::kInt32
-               ? static_cast<const int32_t*>(groups.ends)[group * groups.stride]
-               : static_cast<const int64_t*>(groups.ends)[group * groups.stride];
   }
 
   const Launch& launch_;

@@ -7,24 +7,13 @@
 #pragma once
 
 #include <type_traits>
-#include <utility>
 
-#include "kernels/epilogue.h"
 #include "kernels/operands.h"
-#include "kernels/runtime.h"
+#include "kernels/staging.h"
 #include "tile/batched.h"
 #include "tile/tiling.h"
 
 namespace tilegemm::detail {
-
-struct SmallLaunch {
-  Launch launch;
-  Spread spread;    // By threads only.
-  uint32_t chunks;  // Work items along the inner batch.
-  uint32_t items;
-  bool only_rounds;  // The result is the sum, in the operands' type, and takes the short way out.
-  bool has_vectors;  // Its rows are contiguous, and start on 16 bytes.
-};
 
 // Takes the last digit, of base `count`, off `index`. Most counts are 1, and need no division.
 TILEGEMM_DEVICE uint32_t take_digit(uint32_t& index, uint32_t count) {
@@ -49,9 +38,10 @@ TILEGEMM_DEVICE WorkItem small_item(const SmallLaunch& small, uint32_t index, in
   return item;
 }
 
-// The epilogue takes more registers than all the rest, so only rounding has a kernel of its own.
-template <class Config, bool kOnlyRounds>
+// The formula takes more registers than all the rest, so only rounding has a kernel of its own.
+template <class Config, class Program, bool kOnlyRounds>
 struct SmallByThreads {
+  using Params = SmallLaunch;
   using Sum = typename Config::Sum;
   static constexpr bool kOnTarget = Config::kOnTarget;
   static constexpr int kThreads = Config::kThreads;
@@ -79,46 +69,37 @@ struct SmallByThreads {
     return values;
   }
 
-  template <class T>
-  static TILEGEMM_DEVICE void round_and_store(const Matrix& d, const WorkItem& item, int matrices,
-                                              const Share& share, const Sums& sums) {
-    T* corner = origin<T>(d, item) + item.row * d.row_stride +
-                (item.column + share.column(0)) * d.column_stride;
-    TILEGEMM_UNROLL
-    for (int line = 0; line < kLines; ++line) {
-      const unsigned matrix = share.matrix(line % kMatrices), row = share.row(line / kMatrices);
-      if (matrix >= unsigned(matrices) || row >= unsigned(item.rows)) continue;
-      T* target = corner + matrix * d.inner_stride + row * d.row_stride;
-      const auto values = convert_each<T>(line_of(sums, line));
-      constexpr int kVector = alignment_after(kMaxVectorBytes / sizeof(T), kColumns);
-      TILEGEMM_UNROLL
-      for (int j = 0; j < kColumns; j += kVector)
-        store_vector(target + j, get_run<kVector>(values, j));
-    }
-  }
-
+  template <class Finisher>
   static TILEGEMM_DEVICE void finish_lines(const Epilogue& epilogue, const WorkItem& item,
                                            int matrices, const Share& share, Sums sums) {
-    // The epilogue is too large to unroll, so the sums file past it.
-    TILEGEMM_NO_UNROLL
-    for (int line = 0; line < kLines; ++line) {
-      const int matrix = share.matrix(line % kMatrices), row = share.row(line / kMatrices);
-      if (matrix < matrices && row < item.rows) {
-        const Run<kColumns> run{.row = item.row + row,
-                                .column = item.column + share.column(0),
-                                .count = smaller(kColumns, item.columns - share.column(0)),
-                                .outer = item.outer,
-                                .inner = item.inner + matrix};
-        finish(epilogue, run, line_of(sums, 0));
-      }
+    const auto finish_line = [&](int line,
+                                 const Array<Sum, kColumns>& values) TILEGEMM_INLINE_LAMBDA {
+      const unsigned matrix = share.matrix(line % kMatrices), row = share.row(line / kMatrices);
+      if (matrix >= unsigned(matrices) || row >= unsigned(item.rows)) return;
+      const Run<kColumns> run{.row = item.row,
+                              .column = item.column + share.column(0),
+                              .count = smaller(kColumns, item.columns - share.column(0)),
+                              .outer = item.outer,
+                              .inner = item.inner + matrix,
+                              .rows_on = int(row)};
+      finish_run<Finisher>(epilogue, run, values);
+    };
+    if constexpr (Finisher::kIsShort) {
       TILEGEMM_UNROLL
-      for (int i = 1; i < Sums::kSize; ++i) sums[i - 1] = sums[i];
+      for (int line = 0; line < kLines; ++line) finish_line(line, line_of(sums, line));
+    } else {  // The sums file past it.
+      TILEGEMM_NO_UNROLL
+      for (int line = 0; line < kLines; ++line) {
+        finish_line(line, line_of(sums, 0));
+        TILEGEMM_UNROLL
+        for (int i = 1; i < Sums::kSize; ++i) sums[i - 1] = sums[i];
+      }
     }
   }
 
   static TILEGEMM_DEVICE void run(const SmallLaunch& small) {
     const Launch& launch = small.launch;
-    const Spread spread = small.spread;
+    const Spread spread{small.matrices, small.rows, small.columns};
     const Share share(spread, arch::thread_index());
     const int chunk = kMatrices * spread.matrices;
     const WorkItem item = small_item(small, arch::block_index(), chunk, kRows * spread.rows,
@@ -131,14 +112,18 @@ struct SmallByThreads {
       using T = typename decltype(tag)::Type;
       batched_gemm(share, batch_of<T>(panel_of_a(launch, item), matrices, launch.a),
                    batch_of<T>(panel_of_b(launch, item), matrices, launch.b), sums);
-      if constexpr (kOnlyRounds) round_and_store<T>(launch.epilogue.d, item, matrices, share, sums);
+      if constexpr (kOnlyRounds) {
+        finish_lines<Rounding<T, kColumns, Form::kAbsent>>(launch.epilogue, item, matrices, share,
+                                                           sums);
+      }
     });
-    if constexpr (!kOnlyRounds) finish_lines(launch.epilogue, item, matrices, share, sums);
+    if constexpr (!kOnlyRounds) finish_lines<Program>(launch.epilogue, item, matrices, share, sums);
   }
 };
 
-template <class Config>
+template <class Config, class Program>
 struct SmallByWaves {
+  using Params = SmallLaunch;
   using Sum = typename Config::Sum;
   static constexpr bool kOnTarget = Config::kOnTarget;
   static constexpr int kThreads = Config::kThreads;
@@ -163,8 +148,7 @@ struct SmallByWaves {
 
   template <class T, Major kMajor, int kLines>
   using Operand = SharedTile<T, StoredLayout<kMajor, kLines, kK, kVector<T>>>;
-  template <class T>
-  using Result = SharedTile<T, RowMajor<kM, kN, kN + 8>>;
+  using Result = SharedTile<Sum, RowMajor<kM, kN, kN + 8>>;
 
   // A wave's memory holds a and b, and later the result.
   static constexpr int kWaveBytes = kSharedBytes / kWaves;
@@ -241,35 +225,6 @@ struct SmallByWaves {
     }
   }
 
-  // The way out for a result that is only rounded, into contiguous rows.
-  template <class T>
-  static TILEGEMM_DEVICE void round_and_store(const SmallLaunch& small, const WorkItem& item,
-                                              const Sums& sums) {
-    const auto staged = place<Result<T>>();
-    store(sums, staged);
-    arch::sync_wave();
-    const Matrix& d = small.launch.epilogue.d;
-    T* corner = origin<T>(d, item) + item.row * d.row_stride + item.column;
-    const auto inside = row_major(item.rows, item.columns, d.row_stride);
-    if (!small.has_vectors) {
-      using Elements = WaveCopy<kBand<kM, kN>, kN, 1>;
-      TILEGEMM_NO_UNROLL
-      for (int band = 0; band * Elements::kRows < item.rows; ++band) {
-        RegisterTile<T, Elements> values;
-        load(values, rows_of<Elements::kRows>(staged, band));
-        store(values, rows_of<Elements::kRows>(make_tensor(corner, inside), band));
-      }
-      return;
-    }
-    RegisterTile<T, WaveCopy<kM, kN, kVector<T>>> rows;
-    load(rows, staged);
-    if (item.rows == kM && item.columns == kN) {
-      store(rows, make_tensor<16>(corner, row_major(Int<kM>{}, Int<kN>{}, d.row_stride)));
-    } else {
-      store(rows, make_tensor<16>(corner, inside));
-    }
-  }
-
   static TILEGEMM_DEVICE void run(const SmallLaunch& small) {
     const Launch& launch = small.launch;
     const uint32_t index = arch::block_index() * kWaves + this_thread().wave;
@@ -278,62 +233,15 @@ struct SmallByWaves {
 
     Sums sums = {};
     with_listed_type<Config::kTypes>(launch.a.type, [&](auto tag) TILEGEMM_INLINE_LAMBDA {
-      using T = typename decltype(tag)::Type;
-      multiply<T>(panel_of_a(launch, item), panel_of_b(launch, item), sums);
-      if (small.only_rounds) round_and_store<T>(small, item, sums);
+      multiply<typename decltype(tag)::Type>(panel_of_a(launch, item), panel_of_b(launch, item),
+                                             sums);
     });
-    if (small.only_rounds) return;
-    const auto staged = place<Result<Sum>>();
+    const auto staged = place<Result>();
     store(sums, staged);
     arch::sync_wave();
-    finish_staged<kM, kN, kLanes>(launch, item, 0, staged.data, staged.template stride<0>(),
-                                  this_thread().lane);
+    finish_staged<Program, kLanes, /*kRuns=*/kVector<typename Config::Element>, 1>(
+        launch, item, staged, this_thread().lane);
   }
 };
-
-template <class Config>
-void launch_small(const Launch& given, const Stream& stream) {
-  SmallLaunch small = {.launch = given, .spread = {1, 1, 1}};
-  Launch& launch = small.launch;
-  Epilogue& epilogue = launch.epilogue;
-  if (launch.batch.outer > launch.batch.inner) {  // Threads spread over the inner level only.
-    std::swap(launch.batch.outer, launch.batch.inner);
-    for (Matrix* matrix : {&launch.a, &launch.b, &epilogue.d, &epilogue.pre_activation, &epilogue.c,
-                           &epilogue.bias, &epilogue.a_scale, &epilogue.b_scale}) {
-      std::swap(matrix->outer_stride, matrix->inner_stride);
-    }
-  }
-  const Matrix& d = epilogue.d;
-  small.has_vectors = d.column_stride == 1 && has_aligned_lines(d);
-  small.only_rounds = is_plain(epilogue) && is_one(epilogue.alpha) && d.type == launch.a.type;
-
-  Spread& spread = small.spread;
-  if constexpr (Config::kByWaves) {
-    small.only_rounds &= d.column_stride == 1;
-  } else {
-    small.only_rounds &=
-        Config::kBlockN == 1 || (small.has_vectors && launch.n % Config::kBlockN == 0);
-    // Along each axis, the fewest threads that need no more work items than the most would.
-    const auto fit = [](int64_t wanted, int most) {
-      return ceil_div(wanted, ceil_div(wanted, most));
-    };
-    spread.columns = fit(ceil_div(launch.n, Config::kBlockN), Config::kThreads);
-    spread.rows = fit(ceil_div(launch.m, Config::kBlockM), Config::kThreads / spread.columns);
-    spread.matrices = Config::kThreads / (spread.columns * spread.rows);
-  }
-  launch.tiles_m = ceil_div(launch.m, Config::kBlockM * spread.rows);
-  launch.tiles_n = ceil_div(launch.n, Config::kBlockN * spread.columns);
-  small.chunks = ceil_div(launch.batch.inner, Config::kMatrices * spread.matrices);
-  small.items = launch.batch.outer * small.chunks * launch.tiles_m * launch.tiles_n;
-
-  if constexpr (Config::kByWaves) {
-    using Kernel = SmallByWaves<Config>;
-    launch_kernel<Kernel>(ceil_div(small.items, Kernel::kWaves), stream, small);
-  } else if (small.only_rounds) {
-    launch_kernel<SmallByThreads<Config, true>>(small.items, stream, small);
-  } else {
-    launch_kernel<SmallByThreads<Config, false>>(small.items, stream, small);
-  }
-}
 
 }  // namespace tilegemm::detail

@@ -1,7 +1,7 @@
 // Splits float32 values into three bfloat16 parts, which add up to them exactly.
 #pragma once
 
-#include "plan/launch.h"
+#include "kernels/params.h"
 #include "tile/numeric.h"
 
 namespace tilegemm::detail {

@@ -1,85 +1,87 @@
-// Passes a block's sums through shared memory to the epilogue, which then stores whole rows.
+// Passes a block's sums through shared memory to its program, which then stores whole rows.
 #pragma once
 
-#include <type_traits>
-
-#include "kernels/epilogue.h"
+#include "kernels/walk.h"
 #include "tile/copy.h"
 
 namespace tilegemm::detail {
 
-// Whether the results are the sums, rounded, and each vector of sums can be stored as one.
-template <class Sum>
-TILEGEMM_DEVICE bool only_rounds(const Launch& launch, const WorkItem& item) {
-  constexpr int kVector = kMaxVectorBytes / sizeof(Sum);
-  const Epilogue& epilogue = launch.epilogue;
-  if (std::is_integral_v<Sum> && epilogue.d.type != DType::kInt32) return false;
-  return is_plain(epilogue) && is_one(epilogue.alpha) && epilogue.d.column_stride == 1 &&
-         has_aligned_lines(epilogue.d) && (item.columns | launch.split_stride) % kVector == 0;
-}
+// TileWalk's `fetch`, for sums that lie row-major in shared memory, one product below the other.
+template <class Sum, int kRows, int kPitch>
+struct StagedSums {
+  const Sum* staged;
 
-// finish_staged(), in a tenth of the instructions, for an item that only_rounds().
-template <int kThreads, class T, class Staged>
-TILEGEMM_DEVICE void store_rounded(const Launch& launch, const WorkItem& item, int first_row,
-                                   const Staged& staged) {
-  constexpr int kVector = kMaxVectorBytes / sizeof(typename Staged::Element);
-  constexpr unsigned kAcross = Staged::Layout::static_extent(1) / kVector;
-  const Matrix& d = launch.epilogue.d;
-  T* corner = origin<T>(d, item) + item.split * launch.split_stride +
-              (item.row + first_row) * d.row_stride + item.column;
-  const unsigned vectors =
-      kAcross * smaller(Staged::Layout::static_extent(0), item.rows - first_row);
-  for (unsigned index = arch::thread_index(); index < vectors; index += kThreads) {
-    const int row = index / kAcross, column = index % kAcross * kVector;
-    if (column >= item.columns) continue;
-    store_vector(corner + row * d.row_stride + column,
-                 convert_each<T>(load_vector<kVector>(&staged(row, column))));
+  template <int kLength>
+  TILEGEMM_DEVICE Array<Sum, kLength> operator()(int product, int row, int column,
+                                                 const Run<kLength>& run) const {
+    const Sum* source = staged + (product * kRows + row) * kPitch + column;
+    if (!run.down) return reinterpret_cast<const Vector<Sum, kLength>*>(source)->elements;
+    Array<Sum, kLength> sums;
+    TILEGEMM_UNROLL
+    for (int i = 0; i < kLength; ++i) sums[i] = source[i * kPitch];
+    return sums;
   }
+};
+
+// For an item's rows from `first_row` on, and a program that reduces no columns.
+template <class Program, int kThreads, int... kRuns, class Staged>
+TILEGEMM_DEVICE void finish_staged(const Launch& launch, const WorkItem& item, const Staged& staged,
+                                   int thread, int first_row = 0) {
+  using Sum = typename Staged::Element;
+  using Layout = typename Staged::Layout;
+  constexpr int kRows = Layout::static_extent(0) / Program::kProducts;
+  with_program<Program, Sum, kRuns...>(launch, [&]<class Chosen>(Chosen) TILEGEMM_INLINE_LAMBDA {
+    TileWalk<Chosen, Sum, kRows, Layout::static_extent(1), kThreads>(launch, item, thread)
+        .finish_rows(first_row, StagedSums<Sum, kRows, Layout::static_stride(0)>{staged.data});
+  });
 }
 
 // Takes as many passes as kSharedBytes requires. It overwrites shared memory, after a barrier.
-template <int kThreads, int kSharedBytes, bool kOneByOne = false, class Sum, class Distribution>
+template <class Program, int kThreads, int kSharedBytes, bool kOneByOne = false, class Sum,
+          class Distribution, int kProducts>
 TILEGEMM_DEVICE void finish_tile(const Launch& launch, const WorkItem& item,
-                                 const RegisterTile<Sum, Distribution>& sums) {
+                                 const RegisterTile<Sum, Distribution> (&sums)[kProducts]) {
   constexpr int kColumns = Distribution::kColumns;
   constexpr int kPitch = kColumns + 8;  // Puts the rows that a wave writes together in other banks.
   constexpr int kRows = [] {
     int rows = Distribution::kRows;
-    while (rows % 2 == 0 && rows * kPitch * sizeof(Sum) > kSharedBytes) rows /= 2;
+    while (rows % 2 == 0 && kProducts * rows * kPitch * sizeof(Sum) > kSharedBytes) rows /= 2;
     return rows;
   }();
-  using Staged = SharedTile<Sum, RowMajor<kRows, kColumns, kPitch>>;
+  using Staged = SharedTile<Sum, RowMajor<kProducts * kRows, kColumns, kPitch>>;
   static_assert(sizeof(Staged) <= kSharedBytes, "too little shared memory to stage the sums");
   const auto staged = reinterpret_cast<Staged*>(arch::shared_memory())->view();
   constexpr int kVector = kOneByOne ? 1 : vector_size<Distribution, decltype(staged)>();
   const Coordinate origin = Distribution::origin(this_thread());
+  TileWalk<Program, Sum, kRows, kColumns, kThreads> walk(launch, item, arch::thread_index());
 
   TILEGEMM_NO_UNROLL
   for (int first_row = 0; first_row < Distribution::kRows; first_row += kRows) {
     if (first_row >= item.rows) break;
     arch::sync_block();
     TILEGEMM_UNROLL
-    for (int first = 0; first < Distribution::kRegisters; first += kVector) {
+    for (int index = 0; index < kProducts * Distribution::kRegisters; index += kVector) {
+      const int product = index / Distribution::kRegisters,
+                first = index % Distribution::kRegisters;
       const Coordinate at = origin + Distribution::step(first);
       const int row = at.row - first_row;
       if (kRows < Distribution::kRows && (row < 0 || row >= kRows)) continue;
+      Sum* const target = &staged(product * kRows + row, at.column);
       if constexpr (kOneByOne) {
-        *static_cast<volatile Sum*>(&staged(row, at.column)) = sums[first];  // So it isn't merged.
+        *static_cast<volatile Sum*>(target) = sums[product][first];  // So it isn't merged.
       } else {
-        store_vector(&staged(row, at.column), get_run<kVector>(sums, first));
+        store_vector(target, get_run<kVector>(sums[product], first));
       }
     }
     arch::sync_block();
-    if (only_rounds<Sum>(launch, item)) {
-      with_type<Sum, Types::kUsual>(
-          launch.epilogue.d.type, [&](auto stored) TILEGEMM_INLINE_LAMBDA {
-            store_rounded<kThreads, decltype(stored)>(launch, item, first_row, staged);
-          });
+    if constexpr (reduces<Program>(true)) {
+      walk.finish_rows(first_row, StagedSums<Sum, kRows, kPitch>{staged.data});
     } else {
-      finish_staged<kRows, kColumns, kThreads>(launch, item, first_row, staged.data, kPitch,
-                                               arch::thread_index());
+      finish_staged<Program, kThreads, kMaxVectorBytes / sizeof(Sum)>(
+          launch, item, staged, arch::thread_index(), first_row);
     }
   }
+  walk.finish_columns(Distribution::kRows);
 }
 
 }  // namespace tilegemm::detail

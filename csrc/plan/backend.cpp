@@ -5,8 +5,9 @@
 #include <stdexcept>
 #include <unordered_map>
 
-#include "plan/passes.h"
+#include "plan/execute.h"
 #include "plan/planner.h"
+#include "plan/program_passes.h"
 #include "plan/vendor.h"
 
 namespace tilegemm::detail {
@@ -108,7 +109,11 @@ class KernelLibrary final : public Backend {
   }
 
   Explanation explain(const Problem& problem, int device) const override {
-    return explanation_of(decide(problem, device).plan, signature_of(problem));
+    const Decision& decision = decide(problem, device);
+    Explanation explanation = explanation_of(decision.plan, signature_of(problem));
+    if (problem.program)
+      explanation.kernel_variant = kernel_variant(problem, decision.plan, *decision.device);
+    return explanation;
   }
 
   std::vector<Explanation> candidates(const Problem& problem, int device) const override {
@@ -136,11 +141,6 @@ class KernelLibrary final : public Backend {
   Advice advise(const Problem& problem, int device) const override {
     const Decision& decision = decide(problem, device);
     return {decision.beats_vendor, decision.plan.tuned};
-  }
-
-  void activation_backward(const ActivationBackward& job, const Stream& stream,
-                           ScratchSource& scratch) const override {
-    launch_activation_backward(job, stream, scratch);
   }
 
  private:

@@ -12,11 +12,6 @@
 
 namespace tilegemm::detail {
 
-struct Stream {
-  int device = 0;  // The caller has made it current.
-  void* handle = nullptr;
-};
-
 // Lends device memory, aligned to 64 bytes or more, until the call's kernels have run.
 class ScratchSource {
  public:
@@ -40,6 +35,7 @@ struct Explanation {
   bool copies_b = false;
   bool tuned = false;
   double predicted_microseconds = 0;
+  std::string kernel_variant;  // Of a program.
 };
 
 struct TileSummary {
@@ -80,9 +76,6 @@ class Backend {
   virtual void set_tuned(int device, const std::string& key, const std::string& plan,
                          bool beats_vendor) const = 0;
   virtual Advice advise(const Problem&, int device) const = 0;
-
-  virtual void activation_backward(const ActivationBackward&, const Stream&,
-                                   ScratchSource&) const = 0;
 
  protected:
   ~Backend() = default;

@@ -27,7 +27,10 @@ class Model {
         tile_(*choice_.tile),
         device_(device) {
     const Slice& slice = plan.slice;
-    m_ = slice.m, n_ = slice.n, k_ = slice.k;
+    // To the main loop, a pair is one product of twice the width.
+    m_ = slice.m, n_ = slice.n * plan.products(), k_ = slice.k;
+    outputs_ = double(s_.outputs) / plan.products(),
+    c_bytes_ = double(s_.c_bytes) / plan.products();
     matrices_ = double(slice.outer) * slice.inner;
     double tiles_m = ceil_div(slice.m, tile_.block_m * choice_.cluster_m);
     // On average, a group wastes half a tile or half a step.
@@ -38,17 +41,21 @@ class Model {
     }
     splits_ = std::max(1.0, std::ceil(k_ / plan.split_depth));
     steps_ = std::ceil(std::min<double>(k_, plan.split_depth) / tile_.block_k);
-    clusters_ = matrices_ * tiles_m * ceil_div(slice.n, tile_.block_n * choice_.cluster_n) *
-                splits_ / choice_.cluster_k;
+    clusters_ = matrices_ * tiles_m *
+                ceil_div(slice.n, tile_.block_n / plan.products() * choice_.cluster_n) * splits_ /
+                choice_.cluster_k;
     result_bytes_ = size_of(plan.reduces ? sum_type(s_.type) : s_.d_type);
   }
 
   double clocks() const {
+    if (tile_.family == Family::kFinish)
+      return plan_.slices * (kPassLaunch + traffic() + combine());
     const double multiply = tile_.family == Family::kWgmma       ? wgmma()
                             : tile_.family == Family::kSmall     ? small()
                             : tile_.family == Family::kUnaligned ? unaligned()
                                                                  : blocks();
-    return plan_.slices * (pack() + multiply + reduce());
+    const int launches = plan_.reduces ? s_.program.products : 1;
+    return plan_.slices * (launches * (pack() + multiply + reduce()) + combine());
   }
 
  private:
@@ -86,9 +93,14 @@ class Model {
 
   double reduce() const {
     if (!plan_.reduces) return 0;
-    const double bytes = splits_ * result_bytes_ + size_of(s_.d_type) * s_.outputs + s_.c_bytes;
-    return kReduceLaunch + kPartialLatency * std::min(splits_, 32.0) +
+    const double bytes = splits_ * result_bytes_ + size_of(s_.d_type) * outputs_ + c_bytes_;
+    const int passes = 1 + (s_.program.is_present && splits_ > 1);
+    return passes * kReduceLaunch + kPartialLatency * std::min(splits_, 32.0) +
            memory(matrices_ * m_ * n_ * bytes, kPartialsShare);
+  }
+
+  double combine() const {
+    return kReduceLaunch * (s_.program.row_reductions + s_.program.column_reductions);
   }
 
   // Of the GEMM kernel, if it read and wrote everything once.
@@ -99,8 +111,8 @@ class Model {
       return memory(operands, kReadShare) +
              memory(results * splits_ * result_bytes_, kPartialsShare);
     }
-    return memory(operands + results * s_.c_bytes, kReadShare) +
-           memory(results * result_bytes_ * s_.outputs, kWriteShare);
+    return memory(operands + results * c_bytes_, kReadShare) +
+           memory(results * result_bytes_ * outputs_, kWriteShare);
   }
 
   // Of the loads of all blocks together, when a block's step takes `bytes` from the L2 cache.
@@ -124,9 +136,16 @@ class Model {
 
   bool has_aligned_stores() const { return s_.d_aligned || plan_.reduces; }
 
-  bool has_terms() const { return !plan_.reduces && (s_.has_alpha || s_.has_scales || s_.c_bytes); }
+  bool has_terms() const { return !plan_.reduces && (s_.has_alpha || s_.has_scales || c_bytes_); }
 
-  bool activates() const { return !plan_.reduces && s_.activation != Transform::kNone; }
+  // The epilogue's arithmetic, in activations.
+  double activates() const {
+    constexpr double kInstructions = 12;
+    if (plan_.reduces) return 0;
+    return s_.program.is_present
+               ? std::max(1.0, 1.0 * s_.program.cost) / kInstructions / plan_.products()
+               : s_.activation != Transform::kNone;
+  }
 
   bool has_formula() const { return has_terms() || activates(); }
 
@@ -134,7 +153,7 @@ class Model {
   double partial_sectors(double run_bytes) const {
     if (has_aligned_stores()) return 0;
     const double line_bytes = (s_.d_column_major ? m_ : n_) * result_bytes_;
-    const double bytes = matrices_ * m_ * n_ * result_bytes_ * s_.outputs;
+    const double bytes = matrices_ * m_ * n_ * result_bytes_ * outputs_;
     const double uncached = std::max(0.0, 1 - 0.5 * device_.l2_bytes / bytes);
     return (kPartialSector + kUncachedSector * uncached) * 2 * bytes / line_bytes *
            std::ceil(line_bytes / run_bytes);
@@ -218,8 +237,8 @@ class Model {
   }
 
   double value_of_c() const {
-    if (s_.in_place && s_.c_bytes == 4 && s_.d_aligned) return 0;  // TMA adds it.
-    return s_.c_bytes / 2 *
+    if (s_.in_place && c_bytes_ == 4 && s_.d_aligned) return 0;  // TMA adds it.
+    return c_bytes_ / 2 *
            (s_.d_column_major ? kValueOfTransposedC
             : s_.d_aligned    ? kValueOfC
                               : kValueOfUnalignedC);
@@ -228,9 +247,9 @@ class Model {
   double wgmma_activation(int consumers) const {
     if (!activates()) return 0;
     const double repeats = tile_.block_m / 64 / consumers;
-    return repeats *
-           (kSlabActivation * ceil_div(tile_.block_n, 64) +
-            kValueActivation * tile_.block_n / 2 * ceil_div(consumers, choice_.cluster_k));
+    return repeats * (kSlabActivation * ceil_div(tile_.block_n / plan_.products(), 64) +
+                      activates() * kValueActivation * tile_.block_n / 2 *
+                          ceil_div(consumers, choice_.cluster_k));
   }
 
   double wgmma_epilogue(int consumers) const {
@@ -244,7 +263,7 @@ class Model {
       value += kValueUnaligned + kUnalignedRun * 2 * result_bytes_ / run_bytes();
     }
     if (!plan_.reduces) {
-      value = value * s_.outputs + (s_.has_bias + s_.has_scales) * kValueBias + value_of_c();
+      value = value * outputs_ + (s_.has_bias + s_.has_scales) * kValueBias + value_of_c();
     }
     const double cluster_sum =
         kClusterSum + kClusterRank * choice_.cluster_k +
@@ -353,7 +372,7 @@ class Model {
     const double step = longest((sharing + kFewWavesFactor * 128 / tile_.threads) * (math + loads),
                                 kBlockLatency / std::max(1, tile_.stages - 1));
     const double value = kBlockValueStore + !only_rounds() * kBlockValueFinish +
-                         s_.d_column_major * (1 + s_.c_bytes) * kBlockValueTransposed;
+                         s_.d_column_major * (1 + c_bytes_) * kBlockValueTransposed;
     const double item = steps_ * (is_fma && tile_.stages == 2) * kTwoStageStep + steps_ * step +
                         kBlockStart +
                         value * values * (1 + kBlockCrowding * sharing * tile_.threads / 128);
@@ -369,7 +388,7 @@ class Model {
                  columns = n_ / std::ceil(n_ / tile_.block_n);
     const double elements = (tile_.block_m + tile_.block_n) * tile_.block_k / threads;
     const double values = tile_.block_m * tile_.block_n / threads;
-    const bool finishes = s_.d_column_major || has_formula(), pairs = tile_.loads_pairs();
+    const bool finishes = s_.d_column_major || has_formula(), pairs = tile_.loads_pairs;
 
     const double prefetched = std::min(steps_, 192.0 / tile_.block_k);
     const double loop =
@@ -437,6 +456,7 @@ class Model {
   const Device& device_;
   double m_, n_, k_, matrices_;  // Of a slice.
   double splits_, steps_, clusters_;
+  double outputs_, c_bytes_;  // For each sum.
   int result_bytes_;
 };
 

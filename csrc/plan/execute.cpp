@@ -1,78 +1,80 @@
-// Runs a plan, a slice at a time: pack, multiply, reduce.
+// Runs a plan, a slice at a time: pack, multiply, and then reduce, or finish and combine.
+#include "plan/execute.h"
+
 #include <algorithm>
 #include <cmath>
+#include <optional>
 
-#include "plan/passes.h"
-#include "plan/plan.h"
+#include "passes/passes.h"
+#include "plan/program_passes.h"
+#include "plan/slices.h"
 
 namespace tilegemm::detail {
 namespace {
 
-// Where a slice starts has the same five coordinates as its size.
-using Corner = Slice;
-
-Matrix moved(Matrix matrix, int64_t elements) {
-  if (matrix.data) matrix.data = static_cast<char*>(matrix.data) + elements * size_of(matrix.type);
-  return matrix;
-}
-
-Matrix moved(const Matrix& matrix, const Corner& at, int64_t row, int64_t column) {
-  return moved(matrix, at.outer * matrix.outer_stride + at.inner * matrix.inner_stride +
-                           row * matrix.row_stride + column * matrix.column_stride);
-}
-
 class Execution {
  public:
   Execution(const Problem& problem, const Plan& plan, const Device& device, const Stream& stream,
-            char* scratch)
-      : problem_(problem), plan_(plan), device_(device), stream_(stream), scratch_(scratch) {}
+            ScratchSource& source)
+      : problem_(problem),
+        plan_(plan),
+        device_(device),
+        stream_(stream),
+        scratch_(plan.scratch.bytes ? static_cast<char*>(source.allocate(plan.scratch.bytes))
+                                    : nullptr) {
+    if (problem.program) program_.emplace(problem, plan, device, stream, scratch_, source);
+  }
 
   void run() {
     const Slice& step = plan_.slice;
-    Corner at;
+    Corner at{};
     for (at.outer = 0; at.outer < problem_.batch.outer; at.outer += step.outer) {
       for (at.inner = 0; at.inner < problem_.batch.inner; at.inner += step.inner) {
         for (at.n = 0; at.n < problem_.n; at.n += step.n) {
-          for (at.m = 0; at.m < problem_.m; at.m += step.m) {
-            at.k = 0;
-            do run_slice(at);
-            while ((at.k += step.k) < problem_.k);
-          }
+          for (at.m = 0; at.m < problem_.m; at.m += step.m) run_results(at);
         }
       }
     }
   }
 
  private:
-  void run_slice(const Corner& at) {
-    const Tile& tile = *plan_.choice.tile;
-    Launch launch = slice_at(at);
-    const Epilogue epilogue = launch.epilogue;
-
-    // A later slice of K leaves the first plane of partial sums alone: it holds the sum so far.
-    const int64_t carried = at.k > 0;
-    if (plan_.reduces) {
-      launch.split_stride = plan_.scratch.partials.plane_stride;
-      launch.epilogue = {.d = moved(partials(), carried * launch.split_stride)};
+  void run_results(Corner at) {
+    const int launches = plan_.reduces ? plan_.signature.program.products : 1;
+    for (int product = 0; product < launches; ++product) {
+      at.k = 0;
+      do run_slice(at, product);
+      while ((at.k += plan_.slice.k) < problem_.k);
     }
-
-    if (splits_float32()) {
-      const Repair repair{launch, flags_of_b()};
-      launch.epilogue.alpha.real /= kSplitScale * kSplitScale;
-      multiply(launch, tile);
-      launch_repair(repair, device_, stream_);
-    } else {
-      multiply(launch, tile);
-    }
-
-    if (plan_.reduces) {
-      const bool is_last = at.k + launch.k == problem_.k;
-      reduce(launch, launch.splits + carried, is_last ? epilogue : Epilogue{.d = partials()});
-    }
+    if (!program_) return;
+    at.k = 0;
+    const Launch launch = slice_at(at, 0);
+    if (plan_.reduces) program_->finish(launch, partials(0), partials(launches - 1));
+    program_->combine(launch, at);
   }
 
-  Launch slice_at(const Corner& at) const {
+  void run_slice(const Corner& at, int product) {
+    Launch launch = slice_at(at, product);
+    if (!plan_.reduces) {
+      if (program_) program_->direct_reductions(launch);
+      return multiply(launch);
+    }
+
+    // A later slice of K leaves the first plane of partial sums alone: it holds the sum so far.
+    const Epilogue formula = launch.epilogue;
+    const int64_t carried = at.k > 0;
+    launch.split_stride = plan_.scratch.partials.plane_stride;
+    launch.epilogue = storing_in(moved(partials(product), carried * launch.split_stride));
+    multiply(launch);
+
+    const int64_t count = launch.splits + carried;
+    if (!program_ && at.k + launch.k == problem_.k) return reduce(launch, product, count, formula);
+    if (count > 1) reduce(launch, product, count, storing_in(partials(product)));
+  }
+
+  Launch slice_at(const Corner& at, int product) const {
     const Slice& size = plan_.slice;
+    Matrix second = problem_.b;
+    second.data = problem_.second_b;
     Launch launch{
         .m = std::min(size.m, problem_.m - at.m),
         .n = std::min(size.n, problem_.n - at.n),
@@ -80,7 +82,8 @@ class Execution {
         .batch = {std::min(size.outer, problem_.batch.outer - at.outer),
                   std::min(size.inner, problem_.batch.inner - at.inner)},
         .a = moved(problem_.a, at, at.m, at.k),
-        .b = moved(problem_.b, at, at.k, at.n),
+        .b = moved(product == 0 ? problem_.b : second, at, at.k, at.n),
+        .second_b = plan_.reduces ? nullptr : moved(second, at, at.k, at.n).data,
         .a_major = plan_.a.major,
         .b_major = plan_.b.major,
         .a_strays = plan_.a.strays,
@@ -88,7 +91,6 @@ class Execution {
         .a_padded = plan_.a.packed,
         .b_padded = plan_.b.packed,
         .groups = problem_.groups,
-        .epilogue = problem_.epilogue,
         .split_depth = plan_.split_depth,
         .a_plane_stride = plan_.a.planes > 1 ? plan_.scratch.a.plane_stride : 0,
         .b_plane_stride = plan_.b.planes > 1 ? plan_.scratch.b.plane_stride : 0,
@@ -97,26 +99,47 @@ class Execution {
         .cluster_n = plan_.choice.cluster_n,
         .cluster_k = plan_.choice.cluster_k,
         .placed = plan_.choice.placed,
+        .epilogue = problem_.epilogue,
     };
     launch.splits = std::max<int64_t>(1, ceil_div(launch.k, launch.split_depth));
     if (launch.groups.axis == Groups::Axis::kRows) launch.groups.first_row = at.m;
-    for (Matrix* matrix : matrices_of(launch.epilogue)) *matrix = moved(*matrix, at, at.m, at.n);
+    if (plan_.slices > 1)
+      for_each_matrix(launch.epilogue, [&](Matrix& it) { it = moved(it, at, at.m, at.n); });
     return launch;
   }
 
-  void multiply(Launch launch, const Tile& tile) {
+  void multiply(Launch& launch) {
+    if (!splits_float32()) return pack_and_launch(launch);
+    const Repair repair{launch, flags_of_b()};
+    launch.epilogue.numbers[slot::kAlpha].real /= kSplitScale * kSplitScale;
+    launch_clear(any_flag(), plan_.scratch.bytes - plan_.scratch.any_flag.offset, stream_);
+    packed_a_ = packed_b_[0] = {};
+    pack_and_launch(launch);
+    launch_repair(repair, device_, stream_);
+  }
+
+  void pack_and_launch(Launch& launch) {
+    const Tile& tile = *plan_.choice.tile;
+    const auto feed_b = [&](void* data, int product) {
+      Matrix b = transposed(launch.b);
+      b.data = data;
+      Buffer buffer = plan_.scratch.b;
+      buffer.offset += product * buffer.plane_stride * size_of(plan_.b.type);
+      return transposed(
+          feed(launch, b, launch.n, plan_.b, buffer, flags_of_b(), packed_b_[product]));
+    };
     pack_count_ = 0;
-    if (splits_float32()) {
-      launch_clear(any_flag(), plan_.scratch.bytes - plan_.scratch.any_flag.offset, stream_);
-      packed_a_ = packed_b_ = {};
-    }
     launch.a =
         feed(launch, launch.a, launch.m, plan_.a, plan_.scratch.a, launch.a_flags, packed_a_);
-    launch.b = transposed(feed(launch, transposed(launch.b), launch.n, plan_.b, plan_.scratch.b,
-                               flags_of_b(), packed_b_));
+    if (launch.second_b) launch.second_b = feed_b(launch.second_b, 1).data;
+    launch.b = feed_b(launch.b.data, 0);
     launch_packs({packs_, pack_count_}, stream_);
+
+    const KernelHandle* compiled = program_ && !plan_.reduces ? &program_->kernel() : nullptr;
+    if (!compiled)
+      launch.rounding_run = rounding_run(launch.epilogue, sum_type(problem_.type), launch.n);
     arrange_tiles(launch, tile, device_);
-    tile.launch(launch, stream_);
+    tile.launch(tile, compiled, launch, stream_);
   }
 
   // The extent x k operand as the kernel takes it. Queues its pack, unless the buffer holds it yet.
@@ -138,7 +161,7 @@ class Execution {
     const int64_t inner = plan_.signature.grouped() ? launch.groups.count : launch.batch.inner;
     const PackJob pack{
         .source = as_lines(source),
-        .target = view(buffer, feed.type, source),
+        .target = view(scratch_, buffer, feed.type, source),
         .rows = lines,
         .columns = length,
         .batch = {source.outer_stride ? launch.batch.outer : 1, source.inner_stride ? inner : 1},
@@ -152,9 +175,9 @@ class Execution {
     return as_lines(pack.target);
   }
 
-  void reduce(const Launch& launch, int64_t count, const Epilogue& epilogue) const {
+  void reduce(const Launch& launch, int product, int64_t count, const Epilogue& epilogue) const {
     const bool by_column = plan_.signature.d_column_major;
-    launch_reduce({.partials = by_column ? transposed(partials()) : partials(),
+    launch_reduce({.partials = by_column ? transposed(partials(product)) : partials(product),
                    .count = count,
                    .stride = launch.split_stride,
                    .left_to_right = problem_.batch_invariant,
@@ -165,26 +188,18 @@ class Execution {
                   stream_);
   }
 
-  // A row-major view of a buffer, which broadcasts over the batch wherever `like` does.
-  Matrix view(const Buffer& buffer, DType type, const Matrix& like) const {
-    return {.data = scratch_ + buffer.offset,
-            .row_stride = buffer.line_stride,
-            .column_stride = 1,
-            .outer_stride = like.outer_stride ? buffer.outer_stride : 0,
-            .inner_stride = like.inner_stride ? buffer.inner_stride : 0,
-            .type = type};
-  }
-
   // Laid out like d, so that the reduce kernel reads and writes along the same axis.
-  Matrix partials() const {
-    const Matrix lines = view(plan_.scratch.partials, sum_type(problem_.type), problem_.epilogue.d);
+  Matrix partials(int product) const {
+    const Buffer& buffer = plan_.scratch.partials;
+    const Matrix lines = moved(view(scratch_, buffer, sum_type(problem_.type), problem_.batch),
+                               product * plan_.partial_planes() * buffer.plane_stride);
     return plan_.signature.d_column_major ? transposed(lines) : lines;
   }
 
   // A byte for each row of an extent x k operand.
   SplitFlags flags(const Buffer& buffer, const Matrix& operand) const {
     if (!splits_float32()) return {};
-    Matrix line = view(buffer, DType::kInt8, operand);
+    Matrix line = view(scratch_, buffer, DType::kInt8, operand);
     line.row_stride = 0;
     // No sum of K products of scaled values below the limit can overflow.
     return {transposed(line), any_flag(), float(std::sqrt(0x1p126 / problem_.k) / kSplitScale)};
@@ -201,19 +216,18 @@ class Execution {
   const Device& device_;
   const Stream& stream_;
   char* const scratch_;
-  PackJob packs_[2];
+  PackJob packs_[3];
   size_t pack_count_ = 0;
-  PackJob packed_a_, packed_b_;
+  PackJob packed_a_, packed_b_[2];
+  std::optional<ProgramPasses> program_;
 };
 
 }  // namespace
 
 void execute(const Problem& problem, const Plan& plan, const Device& device, const Stream& stream,
              ScratchSource& source) {
-  char* scratch =
-      plan.scratch.bytes ? static_cast<char*>(source.allocate(plan.scratch.bytes)) : nullptr;
-  if (plan.choice.swap) return Execution(swapped(problem), plan, device, stream, scratch).run();
-  Execution(problem, plan, device, stream, scratch).run();
+  if (plan.choice.swap) return Execution(swapped(problem), plan, device, stream, source).run();
+  Execution(problem, plan, device, stream, source).run();
 }
 
 }  // namespace tilegemm::detail

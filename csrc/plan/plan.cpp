@@ -27,22 +27,22 @@ Feed feed_of(const OperandSignature& operand, const Signature& signature, const 
   DType type = *operand_type(signature, tile);
   if (is_float8(type)) type = operand.type;
   const bool is_a = &operand == &signature.a;
-  const bool splits = tile.math == Math::kSplit && !(is_a && tile.family == Family::kWgmma);
+  const bool splits = tile.math == Math::kSplit && !(is_a && tile.splits_a_itself);
   if (splits) type = DType::kBFloat16;
 
-  const bool takes_any_strides = tile.family == Family::kFma || tile.family == Family::kSmall;
   Major major = tile.k_major_only ? Major::kK : operand.major;
   // A group starts anywhere, so the axis that groups cut can't be the contiguous one.
-  if (!takes_any_strides) {
+  if (!tile.takes_any_strides) {
     if (signature.group_axis == Groups::Axis::kDepth) major = Major::kMN;
     if (signature.group_axis == Groups::Axis::kRows && is_a) major = Major::kK;
   }
 
   const bool realigns = tile.realigns && operand.contiguous && !signature.grouped() &&
                         choice.cluster_m * choice.cluster_n == 1 &&
-                        (operand.paired || !tile.loads_pairs());
-  const bool in_chunks = operand.regular && tile.family != Family::kUnaligned;
-  const bool loadable = takes_any_strides || ((in_chunks || realigns) && operand.major == major);
+                        (operand.paired || !tile.loads_pairs);
+  const bool in_chunks = operand.regular && tile.loads_chunks;
+  const bool loadable =
+      tile.takes_any_strides || ((in_chunks || realigns) && operand.major == major);
   const bool direct = loadable && operand.resolved && operand.type == type && !splits;
   return {.packed = !direct && signature.k > 0,
           .strays = direct && realigns && !operand.regular,
@@ -81,23 +81,31 @@ Scratch lay_out_scratch(const Plan& plan) {
     return append(scratch.bytes, element_bytes, lines, length, operand.varies_inner ? inner : 1,
                   operand.varies_outer ? slice.outer : 1, planes);
   };
-  const auto append_packed = [&](const OperandSignature& operand, const Feed& feed,
-                                 int64_t extent) {
+  const auto append_packed = [&](const OperandSignature& operand, const Feed& feed, int64_t extent,
+                                 int matrices) {
     if (!feed.packed) return Buffer{};
     const bool k_major = feed.major == Major::kK;
     return append_operand(operand, size_of(feed.type), k_major ? extent : slice.k,
-                          k_major ? slice.k : extent, feed.planes);
+                          k_major ? slice.k : extent, feed.planes * matrices);
   };
-  scratch.a = append_packed(signature.a, plan.a, slice.m);
-  scratch.b = append_packed(signature.b, plan.b, slice.n);
+  scratch.a = append_packed(signature.a, plan.a, slice.m, 1);
+  scratch.b = append_packed(signature.b, plan.b, slice.n, plan.products());
   if (plan.reduces) {
-    // Slices of K hand their sum on in one more plane.
-    const int64_t planes =
-        std::max<int64_t>(1, ceil_div(slice.k, plan.split_depth)) + (slice.k < signature.k);
+    const int64_t planes = plan.partial_planes() * signature.program.products;
     const bool by_column = signature.d_column_major;
     scratch.partials =
         append(scratch.bytes, size_of(sum_type(signature.type)), by_column ? slice.n : slice.m,
                by_column ? slice.m : slice.n, slice.inner, slice.outer, planes);
+  }
+  if (const ProgramSignature& program = signature.program; program.is_present) {
+    const Tile& tile = plan.program_tile();
+    const int size = size_of(sum_type(signature.type));
+    scratch.row_partials =
+        append(scratch.bytes, size, ceil_div(slice.n, tile.block_n / plan.products()), slice.m,
+               slice.inner, slice.outer, program.row_reductions);
+    scratch.column_partials =
+        append(scratch.bytes, size, ceil_div(slice.m, tile.reduced_rows) + signature.groups,
+               slice.n, slice.inner, slice.outer, program.column_reductions);
   }
   if (plan.b.packed && plan.b.planes > 1) {
     scratch.any_flag = append(scratch.bytes, 1, 1, 1, 1, 1, 1);
@@ -130,8 +138,10 @@ bool shrink(Plan& plan, bool too_many_items) {
     return false;
   };
   const auto try_outputs = [&](int64_t step) {
-    return slice.m >= slice.n ? try_axis(slice.m, s.m, step) || try_axis(slice.n, s.n, step)
-                              : try_axis(slice.n, s.n, step) || try_axis(slice.m, s.m, step);
+    // Whole tiles of the finish kernel keep a row's reduction in one order, however it is sliced.
+    const int64_t n_step = s.program.row_reductions ? kFinishColumns : step;
+    return slice.m >= slice.n ? try_axis(slice.m, s.m, step) || try_axis(slice.n, s.n, n_step)
+                              : try_axis(slice.n, s.n, n_step) || try_axis(slice.m, s.m, step);
   };
   if (try_axis(slice.outer, s.outer, 1) || try_axis(slice.inner, s.inner, 1)) return true;
   if (std::max(slice.m, slice.n) > 1024 && try_outputs(256)) return true;
@@ -159,10 +169,12 @@ bool fit_slices(Plan& plan, const Device& device) {
     plan.reduces = true;
     slice.k = kLaunchLimit / plan.split_depth * plan.split_depth;
   }
+  const int shortest = s.program.is_present ? std::min(tile.block_m, kFinishRows) : tile.block_m;
   while (true) {
     plan.scratch = lay_out_scratch(plan);
     const double items = double(slice.outer) * slice.inner * std::max<int64_t>(1, s.groups) *
-                         ceil_div(slice.m, tile.block_m) * ceil_div(slice.n, tile.block_n) *
+                         ceil_div(slice.m, shortest) *
+                         ceil_div(slice.n, tile.block_n / plan.products()) *
                          std::max<int64_t>(1, ceil_div(slice.k, plan.split_depth));
     if (items <= most_items && plan.scratch.bytes <= limit) break;
     if (!shrink(plan, items > most_items)) return false;
@@ -171,6 +183,14 @@ bool fit_slices(Plan& plan, const Device& device) {
                 ceil_div(s.m, slice.m) * ceil_div(s.n, slice.n) *
                 (s.k == 0 ? 1 : ceil_div(s.k, slice.k));
   return true;
+}
+
+// Whether the tile's own kernel runs the program. The order of a row's reduction depends on the
+// tile, so batch invariance leaves that to the finish kernel.
+bool fuses(const Signature& s, const Tile& tile) {
+  const ProgramSignature& program = s.program;
+  return program.products == 0 || (program.products <= tile.fused_products &&
+                                   !(s.batch_invariant && program.row_reductions));
 }
 
 // For a placed launch. The patch of tiles that loads most sets the pace, and the last band is thin.
@@ -216,8 +236,7 @@ std::optional<DType> operand_type(const Signature& signature, const Tile& tile) 
     return lists(signature.type) ? std::optional(signature.type) : std::nullopt;
   }
   const bool mixed = signature.a.type != signature.b.type;
-  if (lists(signature.a.type) && lists(signature.b.type) &&
-      (!mixed || tile.family == Family::kWgmma)) {
+  if (lists(signature.a.type) && lists(signature.b.type) && (!mixed || tile.mixes_float8)) {
     return signature.type;
   }
   // bfloat16 holds every value of both float8 types.
@@ -238,7 +257,8 @@ std::optional<Plan> make_plan(const Signature& original, const Choice& choice,
   if (s.batch_invariant && !s.grouped()) plan.split_depth = kInvariantSplitDepth;
   // Split float32 overwrites some results with repaired ones, which would read c after it is gone.
   plan.reduces = (s.k > plan.split_depth && choice.cluster_k == 1) || !s.usual_epilogue ||
-                 (tile.math == Math::kSplit && s.in_place);
+                 (tile.math == Math::kSplit && s.in_place) ||
+                 (s.program.is_present && !fuses(s, tile));
   if (!fit_slices(plan, device)) return std::nullopt;
 
   // Where the reduce kernel runs anyway, it adds up the splits too.
@@ -265,7 +285,8 @@ bool shares_a(const Tile& tile, int cluster_m, int cluster_n) {
 }
 
 void arrange_tiles(Launch& launch, const Tile& tile, const Device& device) {
-  const int tile_m = tile.block_m * launch.cluster_m, tile_n = tile.block_n * launch.cluster_n;
+  const int tile_m = tile.block_m * launch.cluster_m;
+  const int tile_n = tile.block_n / (launch.second_b ? 2 : 1) * launch.cluster_n;
   const int cluster = launch.cluster_m * launch.cluster_n * launch.cluster_k;
   launch.tiles_m = ceil_div(launch.m, tile_m);
   launch.tiles_n = ceil_div(launch.n, tile_n);
@@ -275,7 +296,7 @@ void arrange_tiles(Launch& launch, const Tile& tile, const Device& device) {
   if (launch.groups.axis == Groups::Axis::kDepth) tile_rows *= launch.groups.count;
   int64_t clusters = tile_rows * launch.tiles_n;
   // A cluster that adds up splits overwrites its stages, so it takes only one tile.
-  const bool persistent = tile.family == Family::kWgmma && launch.cluster_k == 1;
+  const bool persistent = tile.persistent && launch.cluster_k == 1;
   if (persistent) clusters = std::min(clusters, resident_clusters(tile, cluster, device));
   launch.blocks = clusters * cluster;
   mark_streams(launch, device);
@@ -284,8 +305,7 @@ void arrange_tiles(Launch& launch, const Tile& tile, const Device& device) {
     launch.order = order_in_patches(launch, tile);
     return;
   }
-  const bool by_columns = tile.family == Family::kWgmma &&
-                          launch.groups.axis != Groups::Axis::kRows &&
+  const bool by_columns = tile.persistent && launch.groups.axis != Groups::Axis::kRows &&
                           shares_a(tile, launch.cluster_m, launch.cluster_n);
 
   // The tiles in flight read least when they form a square; equal bands leave no thin one.

@@ -1,6 +1,7 @@
 // How one problem is run: a Choice, and all that follows from it.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -49,12 +50,13 @@ struct Buffer {
   int64_t line_stride = 0;
   int64_t inner_stride = 0;
   int64_t outer_stride = 0;
-  int64_t plane_stride = 0;  // Between the parts of split float32, or the partial sums of splits.
+  int64_t plane_stride = 0;  // Between the parts of split float32, a pair, or partial sums.
 };
 
 struct Scratch {
   Buffer a, b, partials;
-  Buffer any_flag, a_flags, b_flags;  // Side by side and last, so that one call clears them.
+  Buffer row_partials, column_partials;  // Of a program: a plane for each reduction.
+  Buffer any_flag, a_flags, b_flags;     // Side by side and last, so that one call clears them.
   int64_t bytes = 0;
 };
 
@@ -64,12 +66,22 @@ struct Plan {
   Signature signature;
   Feed a, b;
   int64_t split_depth;
-  bool reduces;  // The kernel stores partial sums, and the reduce kernel runs the epilogue.
+  // The kernel stores sums. The reduce kernel then runs the formula, or the finish kernel a
+  // program.
+  bool reduces;
   Slice slice;
   int64_t slices;
   Scratch scratch;
   double microseconds;
   bool tuned = false;
+
+  // How many products one launch computes, and the tile that runs the program, if there is one.
+  int products() const { return reduces ? 1 : std::max<int>(1, signature.program.products); }
+  const Tile& program_tile() const { return reduces ? kFinishTile : *choice.tile; }
+  // Planes of partial sums for each product. Slices of K hand their sum on in one more.
+  int64_t partial_planes() const {
+    return std::max<int64_t>(1, ceil_div(slice.k, split_depth)) + (slice.k < signature.k);
+  }
 };
 
 // The type in which `tile` would take the operands, or nothing if it can't.
@@ -89,7 +101,5 @@ inline constexpr int kPatchWidth = 4, kPatchLength = 2;
 
 // The grid and the order of tiles, for a launch whose sizes, splits and cluster are set.
 void arrange_tiles(Launch&, const Tile&, const Device&);
-
-void execute(const Problem&, const Plan&, const Device&, const Stream&, ScratchSource&);
 
 }  // namespace tilegemm::detail

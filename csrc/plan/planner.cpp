@@ -31,19 +31,16 @@ std::optional<std::string> objection(const Signature& s, const Tile& tile) {
     return "splits float32 for the tensor cores, which precision='ieee' rules out";
   }
   if (tile.math == Math::kSplit && s.tiny_alpha) return "needs an alpha of at least 2^-76 in size";
-  if (s.grouped() && (tile.math == Math::kSplit || tile.family == Family::kSmall ||
-                      tile.family == Family::kUnaligned ||
-                      (tile.k_major_only && s.group_axis == Groups::Axis::kDepth))) {
+  if (s.grouped() &&
+      (!tile.takes_groups || (tile.k_major_only && s.group_axis == Groups::Axis::kDepth))) {
     return "can't run these groups";
   }
   return std::nullopt;
 }
 
-// Tensor cores before FMA, the newest instructions first, and an operand's own type before a wider.
+// The tile's own, and then an operand's own type before a wider.
 int merit(const Signature& s, const Tile& tile) {
-  if (tile.family == Family::kSmall || tile.family == Family::kUnaligned) return 0;
-  if (tile.family == Family::kFma) return 1;
-  return 2 + 2 * (tile.family == Family::kWgmma) + (operand_type(s, tile) == s.type);
+  return 2 * tile.merit + (operand_type(s, tile) == s.type);
 }
 
 std::vector<const Tile*> eligible_tiles(const Signature& s, const Target& target) {
@@ -60,9 +57,8 @@ std::vector<const Tile*> eligible_tiles(const Signature& s, const Target& target
     const Math math = s.precision == Precision::kTf32 ? Math::kTf32 : Math::kSplit;
     const bool bulk = s.outer * s.inner >= 256;
     if (std::ranges::any_of(tiles, [&](const Tile* tile) { return tile->math == math; })) {
-      keep_if_any([&](const Tile* tile) {
-        return tile->math == math || (bulk && tile->family == Family::kSmall);
-      });
+      keep_if_any(
+          [&](const Tile* tile) { return tile->math == math || (bulk && !tile->splits_k); });
     }
   }
 
@@ -71,9 +67,8 @@ std::vector<const Tile*> eligible_tiles(const Signature& s, const Target& target
     const Tile* best =
         *std::ranges::max_element(tiles, {}, [&](const Tile* tile) { return merit(s, *tile); });
     keep_if_any([&](const Tile* tile) {
-      return tile == best ||
-             (best->family == Family::kWgmma && merit(s, *tile) == merit(s, *best) &&
-              tile->math == best->math && tile->block_k == best->block_k);
+      return tile == best || (best->persistent && merit(s, *tile) == merit(s, *best) &&
+                              tile->math == best->math && tile->block_k == best->block_k);
     });
   }
   return tiles;
@@ -81,17 +76,17 @@ std::vector<const Tile*> eligible_tiles(const Signature& s, const Target& target
 
 bool can_swap(const Signature& s, const Tile& tile) {
   // Split float32 and complex products order their terms by operand.
-  const bool symmetric = tile.family == Family::kWgmma && tile.math != Math::kSplit;
-  return !s.grouped() && (symmetric || !s.batch_invariant);
+  const bool symmetric = tile.persistent && tile.math != Math::kSplit;
+  return !s.grouped() && !s.program.is_present && (symmetric || !s.batch_invariant);
 }
 
 bool can_split(const Signature& s, const Tile& tile) {
-  return !s.grouped() && !s.batch_invariant && tile.family != Family::kSmall;
+  return !s.grouped() && !s.batch_invariant && tile.splits_k;
 }
 
 bool can_place(const Choice& choice, const Signature& s) {
-  return choice.tile->family == Family::kWgmma && choice.tile->blocks_per_sm == 1 &&
-         choice.cluster_size() == 1 && !s.grouped();
+  return choice.tile->persistent && choice.tile->blocks_per_sm == 1 && choice.cluster_size() == 1 &&
+         !s.grouped();
 }
 
 // Why the tile's blocks can't form this cluster, or null if they can.
@@ -99,7 +94,7 @@ const char* cluster_objection(const Choice& choice, const Signature& s, const De
   const Tile& tile = *choice.tile;
   const auto is_side = [](int blocks) { return blocks == 1 || blocks == 2 || blocks == 4; };
   if (choice.cluster_size() == 1) return nullptr;
-  if (tile.family != Family::kWgmma) return "asks for a cluster, which only wgmma tiles have";
+  if (!tile.persistent) return "asks for a cluster, which only wgmma tiles have";
   if (!is_side(choice.cluster_m) || !is_side(choice.cluster_n) ||
       choice.cluster_size() > kLargestCluster) {
     return "needs a cluster of 1, 2 or 4 blocks along m and n, and of at most 8 in all";
@@ -201,15 +196,15 @@ class Search {
   }
 
   // Blocks that share a multiprocessor have too few stages to wait for a cluster.
-  static bool shares_well(const Tile& tile) {
-    return tile.family == Family::kWgmma && tile.blocks_per_sm == 1;
-  }
+  static bool shares_well(const Tile& tile) { return tile.persistent && tile.blocks_per_sm == 1; }
 
   int64_t tiles_m(const Choice& choice) const {
     return ceil_div(choice.swap ? s_.n : s_.m, choice.tile->block_m);
   }
   int64_t tiles_n(const Choice& choice) const {
-    return ceil_div(choice.swap ? s_.m : s_.n, choice.tile->block_n);
+    const int products =
+        s_.program.products <= choice.tile->fused_products ? s_.program.products : 1;
+    return ceil_div(choice.swap ? s_.m : s_.n, choice.tile->block_n / products);
   }
   int64_t most_splits(const Tile& tile) const {
     return can_split(s_, tile) ? s_.k / (2 * tile.block_k) : 1;
@@ -287,7 +282,9 @@ std::vector<Plan> rank_plans(const Signature& s, std::string_view forced, const 
   const Device& device = target.device;
   Search search(s, device);
   std::vector<Plan>& plans = search.plans;
-  if (forced.empty()) {
+  if (s.program.products == 0) {
+    if (const auto plan = make_plan(s, {&kFinishTile}, device)) plans.push_back(*plan);
+  } else if (forced.empty()) {
     search.add_tiles(eligible_tiles(s, target));
   } else {
     const Tile& tile = find_tile(forced, target);

@@ -17,6 +17,13 @@ bool has_regular_lines(const Matrix& matrix, int64_t step, int64_t length, int64
          strides < kLargestStride && (strides | reinterpret_cast<intptr_t>(matrix.data)) % 16 == 0;
 }
 
+// Whether rows of `length` elements are made of whole, aligned pairs.
+bool has_rows_of_pairs(const Matrix& matrix, int64_t length) {
+  const int64_t first = reinterpret_cast<intptr_t>(matrix.data) / size_of(matrix.type);
+  return matrix.column_stride == 1 &&
+         (first | length | matrix.row_stride | matrix.outer_stride | matrix.inner_stride) % 2 == 0;
+}
+
 // `matrix` is extent x k: a, or the transpose of b.
 OperandSignature operand_signature(const Matrix& matrix, int64_t extent, int64_t k) {
   const int64_t k_stride = matrix.column_stride, mn_stride = matrix.row_stride;
@@ -35,6 +42,47 @@ OperandSignature operand_signature(const Matrix& matrix, int64_t extent, int64_t
           .varies_inner = matrix.inner_stride != 0};
 }
 
+void describe_formula(Signature& s, const Problem& problem) {
+  const Epilogue& epilogue = problem.epilogue;
+  const Matrix &d = epilogue.outputs[slot::kD], &c = epilogue.inputs[slot::kC];
+  const Scalar& alpha = epilogue.numbers[slot::kAlpha];
+  s.d_type = d.type;
+  s.usual_epilogue = is_usual(epilogue, sum_type(problem.type));
+  s.d_column_major = is_column_major(d);
+  s.d_aligned = has_aligned_lines(d);
+  s.in_place = c.data && c.data == d.data;
+  s.tiny_alpha = problem.k > 0 && std::abs(alpha.real) < 0x1p-76;
+  s.c_bytes = c.data ? size_of(c.type) : 0;
+  s.outputs = epilogue.outputs[slot::kPreActivation].data ? 2 : 1;
+  s.has_bias = epilogue.inputs[slot::kBias].data;
+  s.has_scales = epilogue.inputs[slot::kAScale].data || epilogue.inputs[slot::kBScale].data;
+  s.has_alpha = !is_one(alpha);
+  s.activation = epilogue.activation;
+}
+
+void describe_program(Signature& s, const Problem& problem) {
+  const ProgramHandle& program = *problem.program;
+  s.program = {.is_present = true, .products = uint8_t(program.products), .cost = program.cost};
+  s.d_type = DType::kBFloat16;
+  s.usual_epilogue = s.d_aligned = true;
+  for (int slot = 0; slot < kOutputSlots; ++slot) {
+    const Matrix& output = problem.epilogue.outputs[slot];
+    if (!output.data) continue;
+    const Reduction reduction = program.reductions[slot];
+    s.program.row_reductions += reduction.reduces_rows();
+    s.program.column_reductions += reduction.reduces_columns();
+    if (reduction.reducer != Reducer::kNone) continue;
+    s.outputs += ceil_div(size_of(output.type), size_of(s.d_type));
+    s.d_aligned &= whole_run(output, problem.n) == 8;
+  }
+  for (const Matrix& input : problem.epilogue.inputs) {
+    if (!input.data) continue;
+    const bool is_vector = input.row_stride == 0 || input.column_stride == 0;
+    s.has_bias |= is_vector;
+    s.c_bytes += is_vector ? 0 : size_of(input.type);
+  }
+}
+
 std::string to_key(const OperandSignature& operand) {
   return std::string(name_of(operand.type)) + (operand.major == Major::kK ? ",k" : ",mn") +
          (operand.regular      ? ""
@@ -46,15 +94,8 @@ std::string to_key(const OperandSignature& operand) {
 
 }  // namespace
 
-const char* name_of(DType type) {
-  constexpr const char* kNames[] = {"float16",     "bfloat16",   "float32", "float64",
-                                    "complex64",   "complex128", "int8",    "float8_e4m3fn",
-                                    "float8_e5m2", "int32",      "int64"};
-  return kNames[static_cast<int>(type)];
-}
-
 Epilogue transposed(Epilogue epilogue) {
-  for (Matrix* matrix : matrices_of(epilogue)) *matrix = transposed(*matrix);
+  for_each_matrix(epilogue, [](Matrix& matrix) { matrix = transposed(matrix); });
   return epilogue;
 }
 
@@ -66,8 +107,7 @@ Problem swapped(Problem problem) {
 }
 
 Signature signature_of(const Problem& problem) {
-  const Epilogue& epilogue = problem.epilogue;
-  return {
+  Signature signature{
       .m = problem.m,
       .n = problem.n,
       .k = problem.k,
@@ -77,22 +117,20 @@ Signature signature_of(const Problem& problem) {
       .a = operand_signature(problem.a, problem.m, problem.k),
       .b = operand_signature(transposed(problem.b), problem.n, problem.k),
       .type = problem.type,
-      .d_type = epilogue.d.type,
       .group_axis = problem.groups.axis,
       .precision = problem.type == DType::kFloat32 ? problem.precision : Precision::kFull,
       .batch_invariant = problem.batch_invariant,
-      .usual_epilogue = is_usual(epilogue, sum_type(problem.type)),
-      .d_column_major = is_column_major(epilogue.d),
-      .d_aligned = has_aligned_lines(epilogue.d),
-      .in_place = epilogue.c.data && epilogue.c.data == epilogue.d.data,
-      .tiny_alpha = problem.k > 0 && std::abs(epilogue.alpha.real) < 0x1p-76,
-      .c_bytes = uint8_t(epilogue.c.data ? size_of(epilogue.c.type) : 0),
-      .outputs = uint8_t(epilogue.pre_activation.data ? 2 : 1),
-      .has_bias = epilogue.bias.data != nullptr,
-      .has_scales = epilogue.a_scale.data || epilogue.b_scale.data,
-      .has_alpha = !is_one(epilogue.alpha),
-      .activation = epilogue.activation,
   };
+  if (problem.second_b) {
+    Matrix second = transposed(problem.b);
+    second.data = problem.second_b;
+    // The worse aligned of the two speaks for both.
+    const auto lowest_bit = [](const void* data) { return uintptr_t(data) & -uintptr_t(data); };
+    if (lowest_bit(second.data) < lowest_bit(problem.b.data))
+      signature.b = operand_signature(second, problem.n, problem.k);
+  }
+  problem.program ? describe_program(signature, problem) : describe_formula(signature, problem);
+  return signature;
 }
 
 Signature swapped(Signature signature) {
@@ -108,6 +146,12 @@ std::string to_key(const Signature& s) {
   };
   const auto flag = [](const char* label, bool value) { return value ? label : ""; };
   using std::to_string;
+  const std::string program =
+      !s.program.is_present
+          ? ""
+          : " program=" + to_string(s.program.products) + number(",cost=", s.program.cost) +
+                number(",outputs=", s.outputs) + number(",rows=", s.program.row_reductions) +
+                number(",columns=", s.program.column_reductions);
   return to_string(s.outer) + "x" + to_string(s.inner) + " of " + to_string(s.m) + "x" +
          to_string(s.n) + "x" + to_string(s.k) + " " + name_of(s.type) + " a=" + to_key(s.a) +
          " b=" + to_key(s.b) + " d=" + name_of(s.d_type) + flag(",columns", s.d_column_major) +
@@ -116,7 +160,7 @@ std::string to_key(const Signature& s) {
          flag(" bias", s.has_bias) + flag(" scales", s.has_scales) + flag(" alpha", s.has_alpha) +
          flag(",tiny", s.tiny_alpha) + number(" activation=", s.activation) +
          number(" precision=", s.precision) + number(" groups=", s.groups) +
-         number(" axis=", s.group_axis) + flag(" batch_invariant", s.batch_invariant);
+         number(" axis=", s.group_axis) + flag(" batch_invariant", s.batch_invariant) + program;
 }
 
 }  // namespace tilegemm::detail

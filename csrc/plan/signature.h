@@ -1,18 +1,14 @@
 // The facts about a Problem that its plan depends on. Plans are cached and tuned by them.
 #pragma once
 
-#include <array>
 #include <cstdint>
 #include <string>
 
-#include "plan/launch.h"
+#include "launch/formula.h"
+#include "launch/tile.h"
+#include "plan/problem.h"
 
 namespace tilegemm::detail {
-
-constexpr std::array<Matrix*, 6> matrices_of(Epilogue& epilogue) {
-  return {&epilogue.d,    &epilogue.pre_activation, &epilogue.c,
-          &epilogue.bias, &epilogue.a_scale,        &epilogue.b_scale};
-}
 
 Epilogue transposed(Epilogue);
 
@@ -32,6 +28,17 @@ struct OperandSignature {
   bool operator==(const OperandSignature&) const = default;
 };
 
+struct ProgramSignature {
+  bool is_present = false;  // Otherwise the epilogue is gemm's formula.
+  uint8_t products = 1;
+  uint8_t row_reductions = 0;
+  uint8_t column_reductions = 0;
+  int32_t cost = 0;
+
+  bool operator==(const ProgramSignature&) const = default;
+};
+
+// A program is described as the formula that moves as many bytes.
 // Has no padding, so that it can be hashed as bytes.
 struct Signature {
   int64_t m, n, k;
@@ -54,6 +61,7 @@ struct Signature {
   bool has_scales;
   bool has_alpha;
   Transform activation;
+  ProgramSignature program;
 
   bool operator==(const Signature&) const = default;
   bool grouped() const { return group_axis != Groups::Axis::kNone; }
@@ -64,7 +72,5 @@ Signature swapped(Signature);
 
 // Readable, and different for different signatures.
 std::string to_key(const Signature&);
-
-const char* name_of(DType);
 
 }  // namespace tilegemm::detail

@@ -1,6 +1,7 @@
 // How we compare with the vendor's library, which is what `enable()` routes by.
 #pragma once
 
+#include "plan/backend.h"
 #include "plan/plan.h"
 
 namespace tilegemm::detail {

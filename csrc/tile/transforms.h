@@ -64,7 +64,7 @@ TILEGEMM_DEVICE T gelu_tanh(T x) {
 
 // Half the instructions of erff. The polynomial is a minimax fit to log2 of the normal tail
 // Phi(-|x|): that is then within 8e-8, and still falls to zero as |x| grows.
-TILEGEMM_DEVICE float gelu(float x) {
+TILEGEMM_DEVICE float normal_cdf(float x) {
   const float size = ::fabsf(x);
   float exponent = -9.8911471e-7f;
   exponent = ::fmaf(exponent, size, 1.75133609e-5f);
@@ -75,11 +75,16 @@ TILEGEMM_DEVICE float gelu(float x) {
   exponent = ::fmaf(exponent, size, -0.459165365f);
   exponent = ::fmaf(exponent, size, -1.15110886f);
   const float tail = arch::fast_exp2(::fmaf(exponent, size, -1.0f));
-  return x * (x > 0 ? 1 - tail : tail);
+  return x > 0 ? 1 - tail : tail;
 }
-TILEGEMM_DEVICE double gelu(double x) {
+TILEGEMM_DEVICE double normal_cdf(double x) {
   constexpr double kRootHalf = 0.7071067811865476;
-  return 0.5 * x * ::erfc(-kRootHalf * x);
+  return 0.5 * ::erfc(-kRootHalf * x);
+}
+
+template <class T>
+TILEGEMM_DEVICE T gelu(T x) {
+  return x * normal_cdf(x);
 }
 
 }  // namespace transforms

@@ -9,7 +9,14 @@
 namespace tilegemm::detail {
 namespace {
 
-constexpr int64_t kMostColumns = 1 << 24;  // Keeps the grid within every vendor's limit.
+const ProgramHandle kActivationGradient{.products = 0, .reductions = {{}, {Reducer::kSum, true}}};
+
+// The others are too cheap to gain from it.
+bool has_kernel(Transform activation) {
+  using enum Transform;
+  return activation == kRelu || activation == kGelu || activation == kGeluTanh ||
+         activation == kSilu || activation == kTanh || activation == kSigmoid;
+}
 
 bool is_float32_or_narrower(ScalarType type) {
   return type == at::kBFloat16 || type == at::kHalf || type == at::kFloat;
@@ -26,36 +33,39 @@ std::optional<ActivationGradients> try_activation_backward(Transform activation,
                                                            const Tensor& point,
                                                            const Tensor& gradient,
                                                            std::optional<ScalarType> sums_type) {
-  if (!ActivationBackward::takes(activation) || at::GradMode::is_enabled() || !is_plain(point) ||
+  if (!has_kernel(activation) || at::GradMode::is_enabled() || !is_plain(point) ||
       !is_plain(gradient) || !is_float32_or_narrower(point.scalar_type()) ||
       !is_float32_or_narrower(sums_type.value_or(at::kFloat)) ||
-      gradient.scalar_type() != point.scalar_type() || point.numel() == 0 ||
-      point.size(-1) > kMostColumns) {
+      gradient.scalar_type() != point.scalar_type() || point.numel() == 0) {
     return std::nullopt;
   }
-  const Target target = target_of(point.device());
-  if (!target.backend) return std::nullopt;
+  const Provider provider = provider_of(point.device());
+  if (!provider.backend) return std::nullopt;
 
   // A saved-tensor hook may have changed the point's strides.
   const Tensor dense_point = point.contiguous();
   const Tensor dense_gradient = gradient.contiguous();
   const int64_t columns = point.size(-1);
   ActivationGradients result{at::empty(point.sizes(), point.options()), {}};
-  ActivationBackward job{.rows = point.numel() / columns,
-                         .columns = columns,
-                         .type = *to_dtype(point.scalar_type()),
-                         .activation = activation,
-                         .gradient = dense_gradient.const_data_ptr(),
-                         .point = dense_point.const_data_ptr(),
-                         .result = result.pre_activation.mutable_data_ptr()};
+  const auto rows_of = [&](const Tensor& tensor, int64_t row_stride) {
+    return Matrix{.data = const_cast<void*>(tensor.const_data_ptr()),
+                  .row_stride = row_stride,
+                  .column_stride = 1,
+                  .type = *to_dtype(tensor.scalar_type())};
+  };
+  Problem problem{
+      .m = point.numel() / columns,
+      .n = columns,
+      .program = &kActivationGradient,
+      .epilogue = {.activation = activation,
+                   .outputs = {rows_of(result.pre_activation, columns)},
+                   .inputs = {rows_of(dense_gradient, columns), rows_of(dense_point, columns)}}};
   if (sums_type) {
     result.column_sums = at::empty({columns}, point.options().dtype(*sums_type));
-    job.sums = {.data = result.column_sums.mutable_data_ptr(),
-                .column_stride = 1,
-                .type = *to_dtype(*sums_type)};
+    problem.epilogue.outputs[1] = rows_of(result.column_sums, 0);
   }
-  LaunchScope scope(point.device(), target.index);
-  target.backend->activation_backward(job, scope.stream(), scope);
+  LaunchScope scope(point.device(), provider.index);
+  provider.backend->run(problem, scope.stream(), scope);
   return result;
 }
 

@@ -1,4 +1,4 @@
-// The kernel that takes an activation's derivative and the bias gradient in one pass.
+// The built-in program that takes an activation's derivative and the bias gradient in one pass.
 #pragma once
 
 #include "torch/call.h"

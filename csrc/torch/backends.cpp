@@ -71,17 +71,17 @@ void detach_cpu_backend() {
 void set_tuned(at::Device device, const std::string& key, const std::string& plan,
                bool beats_vendor) {
   // Stored results arrive from within _provide_kernels, which must not be entered again.
-  Target target;
-  if (device.is_cuda()) target = {covering_library(gpu_index(device)), gpu_index(device)};
-  if (!target.backend) target = target_of(device);
-  TORCH_CHECK(target.backend, "tilegemm: device is ", device, ", which has no plans to tune");
-  reporting_refusals([&] { target.backend->set_tuned(target.index, key, plan, beats_vendor); });
+  Provider provider;
+  if (device.is_cuda()) provider = {covering_library(gpu_index(device)), gpu_index(device)};
+  if (!provider.backend) provider = provider_of(device);
+  TORCH_CHECK(provider.backend, "tilegemm: device is ", device, ", which has no plans to tune");
+  reporting_refusals([&] { provider.backend->set_tuned(provider.index, key, plan, beats_vendor); });
   forget_routes(false);
 }
 
 }  // namespace
 
-Target target_of(at::Device device) {
+Provider provider_of(at::Device device) {
   if (device.is_cpu()) return {cpu_backend, cpu_backend_index};
   const int index = gpu_index(device);
   if (const Backend* backend = gpu_backends[index]) return {backend, index};

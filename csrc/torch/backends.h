@@ -10,13 +10,13 @@
 
 namespace tilegemm::detail {
 
-struct Target {
+struct Provider {
   const Backend* backend = nullptr;  // Null for the CPU, unless an emulator is attached.
   int index = 0;                     // The back end's number for the device.
 };
 
 // On a GPU's first use this asks Python for a library, which may build one.
-Target target_of(at::Device device);
+Provider provider_of(at::Device device);
 
 // Makes the device current, and lends scratch from PyTorch's allocator. That orders reuse by
 // stream, so the scratch can go back as soon as the kernels are enqueued.

@@ -11,9 +11,9 @@ struct TransformEntry {
 };
 
 constexpr TransformEntry kTransformEntries[] = {{"None", true},
-#define TILEGEMM_ENTRY(enumerator, name, complex) {#name, complex},
-                                                TILEGEMM_TRANSFORMS(TILEGEMM_ENTRY)
-#undef TILEGEMM_ENTRY
+#define TILEGEMM_ROW(enumerator, name, complex) {#name, complex},
+                                                TILEGEMM_TRANSFORMS(TILEGEMM_ROW)
+#undef TILEGEMM_ROW
 };
 
 constexpr std::pair<const char*, Precision> kPrecisionNames[] = {
@@ -114,10 +114,14 @@ Call read_call(Schema schema, const Stack& stack) {
   call.c_transform = read_transform("c_transform", *next++);
   call.out_dtype =
       schema == Schema::kGemm ? next++->toOptional<ScalarType>() : call.c.scalar_type();
-  call.precision = read_precision(*next++);
-  call.batch_invariant = next++->toBool();
-  call.tile = read_tile(*next);
+  read_plan_arguments(call, next);
   return call;
+}
+
+void read_plan_arguments(Call& call, const c10::IValue* first) {
+  call.precision = read_precision(first[0]);
+  call.batch_invariant = first[1].toBool();
+  call.tile = read_tile(first[2]);
 }
 
 const c10::OperatorHandle& operator_of(const Call& call, bool with_pre_activation) {

@@ -40,9 +40,10 @@ struct Call {
   Precision precision = Precision::kFull;  // kFull stands for None.
   bool batch_invariant = false;
   std::string tile{};
+  bool is_fused = false;  // It is the product of a fused_gemm.
 
   bool grouped() const { return offsets.defined(); }
-  const char* name() const { return grouped() ? "grouped_gemm" : "gemm"; }
+  const char* name() const { return is_fused ? "fused_gemm" : grouped() ? "grouped_gemm" : "gemm"; }
 };
 
 struct Outputs {
@@ -53,6 +54,8 @@ struct Outputs {
 // Reads the arguments on top of the stack, and leaves them there.
 Call read_call(Schema schema, const Stack& stack);
 int argument_count(Schema schema);
+// The three that most schemas end in: precision, batch_invariant and tile.
+void read_plan_arguments(Call& call, const c10::IValue* first);
 
 // gemm or grouped_gemm, or its private twin that also returns the pre-activation.
 const c10::OperatorHandle& operator_of(const Call& call, bool with_pre_activation);

@@ -4,12 +4,6 @@
 
 #include "torch/overlap.h"
 
-// Both need `call` in scope. The message is built only on failure.
-#define TILEGEMM_REQUIRE(condition, ...) \
-  TORCH_CHECK(condition, "tilegemm.", call.name(), ": ", __VA_ARGS__)
-#define TILEGEMM_REQUIRE_EQUAL(left, right, ...) \
-  TORCH_SYM_CHECK((left).sym_eq(right), "tilegemm.", call.name(), ": ", __VA_ARGS__)
-
 namespace tilegemm::detail {
 namespace {
 
@@ -23,11 +17,6 @@ constexpr std::pair<ScalarType, DType> kTypePairs[] = {{at::kBFloat16, DType::kB
                                                        {at::kFloat8_e4m3fn, DType::kFloat8E4M3},
                                                        {at::kFloat8_e5m2, DType::kFloat8E5M2},
                                                        {at::kInt, DType::kInt32}};
-
-struct NamedTensor {
-  const char* name;
-  const Tensor& tensor;
-};
 
 struct NamedScalar {
   const char* name;
@@ -124,67 +113,45 @@ void check_integer_result(const Call& call) {
                    " is given, but an int32 result takes no scale", kRemedy);
 }
 
-void check_transforms(const Call& call, const Signature& signature) {
+void check_transforms(const Call& call, const Outline& outline) {
   const NamedTransform positions[] = {
       {"a_transform", call.a_transform, call.a.is_complex()},
       {"b_transform", call.b_transform, call.b.is_complex()},
       {"c_transform", call.c_transform, is_complex(call.c)},
-      {"activation", call.activation, c10::isComplexType(signature.operand_type)}};
+      {"activation", call.activation, c10::isComplexType(outline.operand_type)}};
   for (const auto& [name, transform, on_complex] : positions) {
     if (transform == Transform::kNone) continue;
-    TILEGEMM_REQUIRE(signature.result_type != at::kInt, name, " is '", name_of(transform),
+    TILEGEMM_REQUIRE(outline.result_type != at::kInt, name, " is '", name_of(transform),
                      "', but an int32 result takes no transform; pass a floating out_dtype");
     TILEGEMM_REQUIRE(!on_complex || takes_complex(transform), name, " is '", name_of(transform),
                      "', but complex values take only neg, conj and square");
   }
 }
 
-void check_types(const Call& call, Signature& signature) {
-  signature.operand_type = promoted_operand_type(call);
-  signature.result_type = checked_result_type(call, signature.operand_type);
-  if (const char* name = complex_term(call); name && !c10::isComplexType(signature.operand_type)) {
-    TILEGEMM_REQUIRE(c10::isComplexType(signature.result_type), name,
-                     " is complex, but the result is ", python_name(signature.result_type),
+void check_types(const Call& call, Outline& outline) {
+  outline.operand_type = promoted_operand_type(call);
+  outline.result_type = checked_result_type(call, outline.operand_type);
+  if (const char* name = complex_term(call); name && !c10::isComplexType(outline.operand_type)) {
+    TILEGEMM_REQUIRE(c10::isComplexType(outline.result_type), name,
+                     " is complex, but the result is ", python_name(outline.result_type),
                      " and would drop its imaginary part; pass a complex operand or out_dtype");
-    TILEGEMM_REQUIRE(c10::elementSize(signature.operand_type) > 1, name,
-                     " is complex, but must be ", "real for ", python_name(signature.operand_type),
-                     " operands");
-    signature.operand_type = c10::promoteTypes(signature.operand_type, at::kComplexFloat);
+    TILEGEMM_REQUIRE(c10::elementSize(outline.operand_type) > 1, name, " is complex, but must be ",
+                     "real for ", python_name(outline.operand_type), " operands");
+    outline.operand_type = c10::promoteTypes(outline.operand_type, at::kComplexFloat);
   }
-  if (signature.result_type == at::kInt) check_integer_result(call);
+  if (outline.result_type == at::kInt) check_integer_result(call);
   for (const auto& [name, scale] :
        {NamedTensor{"a_scale", call.a_scale}, {"b_scale", call.b_scale}}) {
     if (!scale.defined()) continue;
     TILEGEMM_REQUIRE(scale.scalar_type() == at::kFloat, name, " is ", type_of(scale),
                      ", but must be float32");
-    TILEGEMM_REQUIRE(!c10::isComplexType(signature.operand_type), name,
+    TILEGEMM_REQUIRE(!c10::isComplexType(outline.operand_type), name,
                      " is given for a complex product, but only real ones take scales");
   }
-  check_transforms(call, signature);
+  check_transforms(call, outline);
 }
 
 // Shapes.
-
-void check_broadcast(const Call& call, const NamedTensor& input, c10::SymIntArrayRef target) {
-  const c10::SymIntArrayRef sizes = input.tensor.sym_sizes();
-  TILEGEMM_REQUIRE(sizes.size() <= target.size(), input.name, " has shape ", sizes,
-                   ", but must broadcast to ", target);
-  for (size_t i = 0; i < sizes.size(); ++i) {
-    if (is_one(sizes[i])) continue;
-    TILEGEMM_REQUIRE_EQUAL(sizes[i], target[target.size() - sizes.size() + i], input.name,
-                           " has shape ", sizes, ", but must broadcast to ", target);
-  }
-}
-
-void check_shape(const Call& call, const NamedTensor& input, c10::SymIntArrayRef target) {
-  const c10::SymIntArrayRef sizes = input.tensor.sym_sizes();
-  TILEGEMM_REQUIRE(sizes.size() == target.size(), input.name, " has shape ", sizes,
-                   ", but must have shape ", target);
-  for (size_t i = 0; i < sizes.size(); ++i) {
-    TILEGEMM_REQUIRE_EQUAL(sizes[i], target[i], input.name, " has shape ", sizes,
-                           ", but must have shape ", target);
-  }
-}
 
 void check_scale(const Call& call, const NamedTensor& scale, const at::SymDimVector& batch,
                  const c10::SymInt& rows, const c10::SymInt& columns) {
@@ -237,11 +204,7 @@ at::SymDimVector dense_shape(const Call& call) {
 }
 
 at::SymDimVector grouped_shape(const Call& call) {
-  const ScalarType offset_type = call.offsets.scalar_type();
-  TILEGEMM_REQUIRE(offset_type == at::kInt || offset_type == at::kLong, "offsets is ",
-                   python_name(offset_type), ", but must be int32 or int64");
-  TILEGEMM_REQUIRE(call.offsets.dim() == 1, "offsets has shape ", call.offsets.sym_sizes(),
-                   ", but must be a vector of group ends");
+  check_offsets(call);
   TILEGEMM_REQUIRE(call.a.dim() == 2 && (call.b.dim() == 2 || call.b.dim() == 3), "a has shape ",
                    call.a.sym_sizes(), " and b has shape ", call.b.sym_sizes(),
                    ", but they must be (T, K) and (G, K, N), or (M, T) and (T, N)");
@@ -260,13 +223,42 @@ at::SymDimVector grouped_shape(const Call& call) {
 
 }  // namespace
 
-Signature check(const Call& call) {
+Outline check(const Call& call) {
   check_devices(call);
   check_storages(call);
-  Signature signature;
-  check_types(call, signature);
-  signature.shape = call.grouped() ? grouped_shape(call) : dense_shape(call);
-  return signature;
+  Outline outline;
+  check_types(call, outline);
+  outline.shape = call.grouped() ? grouped_shape(call) : dense_shape(call);
+  return outline;
+}
+
+void check_broadcast(const Call& call, const NamedTensor& input, c10::SymIntArrayRef target) {
+  const c10::SymIntArrayRef sizes = input.tensor.sym_sizes();
+  TILEGEMM_REQUIRE(sizes.size() <= target.size(), input.name, " has shape ", sizes,
+                   ", but must broadcast to ", target);
+  for (size_t i = 0; i < sizes.size(); ++i) {
+    if (is_one(sizes[i])) continue;
+    TILEGEMM_REQUIRE_EQUAL(sizes[i], target[target.size() - sizes.size() + i], input.name,
+                           " has shape ", sizes, ", but must broadcast to ", target);
+  }
+}
+
+void check_shape(const Call& call, const NamedTensor& input, c10::SymIntArrayRef target) {
+  const c10::SymIntArrayRef sizes = input.tensor.sym_sizes();
+  TILEGEMM_REQUIRE(sizes.size() == target.size(), input.name, " has shape ", sizes,
+                   ", but must have shape ", target);
+  for (size_t i = 0; i < sizes.size(); ++i) {
+    TILEGEMM_REQUIRE_EQUAL(sizes[i], target[i], input.name, " has shape ", sizes,
+                           ", but must have shape ", target);
+  }
+}
+
+void check_offsets(const Call& call) {
+  const ScalarType offset_type = call.offsets.scalar_type();
+  TILEGEMM_REQUIRE(offset_type == at::kInt || offset_type == at::kLong, "offsets is ",
+                   python_name(offset_type), ", but must be int32 or int64");
+  TILEGEMM_REQUIRE(call.offsets.dim() == 1, "offsets has shape ", call.offsets.sym_sizes(),
+                   ", but must be a vector of group ends");
 }
 
 void check_storage(const char* op, const char* name, const Tensor& tensor) {
@@ -287,8 +279,8 @@ void check_storages(const Call& call) {
   check_storage(call.name(), "c", call.c);
 }
 
-void check_in_place_shape(const Call& call, const Signature& signature) {
-  check_shape(call, {"c", call.c}, signature.shape);
+void check_in_place_shape(const Call& call, const Outline& outline) {
+  check_shape(call, {"c", call.c}, outline.shape);
 }
 
 void check_in_place_memory(const Call& call) {
@@ -322,6 +314,3 @@ ScalarType to_scalar_type(DType type) {
 std::string python_name(ScalarType type) { return std::string(c10::getDtypeNames(type).first); }
 
 }  // namespace tilegemm::detail
-
-#undef TILEGEMM_REQUIRE
-#undef TILEGEMM_REQUIRE_EQUAL

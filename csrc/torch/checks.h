@@ -5,23 +5,38 @@
 
 #include "torch/call.h"
 
+// Both need `call` in scope. The message is built only on failure.
+#define TILEGEMM_REQUIRE(condition, ...) \
+  TORCH_CHECK(condition, "tilegemm.", call.name(), ": ", __VA_ARGS__)
+#define TILEGEMM_REQUIRE_EQUAL(left, right, ...) \
+  TORCH_SYM_CHECK((left).sym_eq(right), "tilegemm.", call.name(), ": ", __VA_ARGS__)
+
 namespace tilegemm::detail {
 
-struct Signature {
+struct NamedTensor {
+  const char* name;
+  const Tensor& tensor;
+};
+
+struct Outline {
   at::SymDimVector shape{};  // Of the result.
   ScalarType operand_type;   // What a and b are promoted to; a's own for float8.
   ScalarType result_type;
 };
 
 // Raises an error that names the first wrong argument.
-Signature check(const Call& call);
+Outline check(const Call& call);
+
+void check_shape(const Call& call, const NamedTensor& input, c10::SymIntArrayRef target);
+void check_broadcast(const Call& call, const NamedTensor& input, c10::SymIntArrayRef target);
+void check_offsets(const Call& call);
 
 // A storage can shrink under its tensor, as FSDP's do. `check` includes this.
 void check_storage(const char* op, const char* name, const Tensor& tensor);
 void check_storages(const Call& call);
 
 // The further rules of gemm_ that hold for fake tensors too.
-void check_in_place_shape(const Call& call, const Signature& signature);
+void check_in_place_shape(const Call& call, const Outline& outline);
 // Those that need addresses.
 void check_in_place_memory(const Call& call);
 

@@ -21,16 +21,16 @@ ScalarType multiplied_type(const Call& call, ScalarType operand_type) {
 }
 
 // Evaluates a call whose tensors are all matrices or batches of them, transforms already applied.
-void evaluate(const Call& call, const Signature& signature, const Outputs& outputs) {
-  const bool integer = signature.result_type == at::kInt;
-  const ScalarType type = integer ? at::kLong : wide_type(signature.operand_type);
+void evaluate(const Call& call, const Outline& outline, const Outputs& outputs) {
+  const bool integer = outline.result_type == at::kInt;
+  const ScalarType type = integer ? at::kLong : wide_type(outline.operand_type);
   const auto scalar = [&](const at::Scalar& value) -> at::Scalar {
     if (integer) return static_cast<int32_t>(value.toLong());
     return c10::isComplexType(type) ? value : value.toComplexDouble().real();
   };
   Tensor sum = equals(call.alpha, 0) ? at::zeros(outputs.d.sizes(), call.a.options())
                                      : call.a.matmul(call.b);
-  if (signature.operand_type == at::kChar) sum = sum.to(at::kLong).to(at::kInt);
+  if (outline.operand_type == at::kChar) sum = sum.to(at::kLong).to(at::kInt);
   sum = sum.to(type);
   if (!equals(call.alpha, 1)) sum.mul_(scalar(call.alpha));
   if (call.a_scale.defined()) sum.mul_(call.a_scale);
@@ -41,7 +41,7 @@ void evaluate(const Call& call, const Signature& signature, const Outputs& outpu
   if (call.bias.defined()) sum.add_(call.bias.to(type));
   if (outputs.pre_activation.defined()) outputs.pre_activation.copy_(sum);
   // A copy that also converts would ignore the neg bit of gemm_'s c.
-  outputs.d.copy_(apply_transform(call.activation, sum).to(signature.result_type));
+  outputs.d.copy_(apply_transform(call.activation, sum).to(outline.result_type));
 }
 
 template <class Function>
@@ -52,7 +52,7 @@ Outputs map_outputs(const Outputs& outputs, Function function) {
 
 // ATen's summation order depends on shapes and alignment, so each row gets a call of its own, on
 // fresh copies.
-void evaluate_by_rows(const Call& call, const Signature& signature, const Outputs& outputs) {
+void evaluate_by_rows(const Call& call, const Outline& outline, const Outputs& outputs) {
   const int64_t rank = outputs.d.dim();
   Call part = call;
   if (rank == 2) part.b = call.b.clone(at::MemoryFormat::Contiguous);
@@ -67,15 +67,15 @@ void evaluate_by_rows(const Call& call, const Signature& signature, const Output
     }
     if (rank == 2) {
       part.a = part.a.clone(at::MemoryFormat::Contiguous);
-      evaluate(part, signature, map_outputs(outputs, take));
+      evaluate(part, outline, map_outputs(outputs, take));
     } else {
       part.b = take(call.b);
-      evaluate_by_rows(part, signature, map_outputs(outputs, take));
+      evaluate_by_rows(part, outline, map_outputs(outputs, take));
     }
   }
 }
 
-void evaluate_groups(const Call& call, const Signature& signature, const Outputs& outputs) {
+void evaluate_groups(const Call& call, const Outline& outline, const Outputs& outputs) {
   const bool cuts_rows = call.b.dim() == 3;
   const int64_t total = call.a.size(cuts_rows ? 0 : 1);
   const Tensor ends = materialized(call.offsets).to(at::kLong).contiguous();
@@ -89,7 +89,7 @@ void evaluate_groups(const Call& call, const Signature& signature, const Outputs
                     .b = cuts_rows ? call.b[group] : call.b.slice(0, begin, end),
                     .bias = call.bias.defined() ? call.bias[group] : Tensor(),
                     .activation = call.activation};
-    evaluate(part, signature, map_outputs(outputs, own_part));
+    evaluate(part, outline, map_outputs(outputs, own_part));
     begin = end;
   }
   if (cuts_rows) map_outputs(outputs, [&](const Tensor& d) { return d.slice(0, begin).zero_(); });
@@ -97,10 +97,10 @@ void evaluate_groups(const Call& call, const Signature& signature, const Outputs
 
 }  // namespace
 
-void run_with_aten(const Call& original, const Signature& signature, const Outputs& outputs) {
+void run_with_aten(const Call& original, const Outline& outline, const Outputs& outputs) {
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   const VectorAxes vectors{original.a.dim() == 1, original.b.dim() == 1};
-  const ScalarType type = multiplied_type(original, signature.operand_type);
+  const ScalarType type = multiplied_type(original, outline.operand_type);
 
   // Under a dispatch mode, arithmetic inside a kernel would ignore the lazy bits.
   Call call = original;
@@ -123,11 +123,11 @@ void run_with_aten(const Call& original, const Signature& signature, const Outpu
   const Outputs matrices =
       map_outputs(outputs, [&](const Tensor& d) { return vectors.restore(d); });
   if (call.grouped()) {
-    evaluate_groups(call, signature, matrices);
+    evaluate_groups(call, outline, matrices);
   } else if (call.batch_invariant) {
-    evaluate_by_rows(call, signature, matrices);
+    evaluate_by_rows(call, outline, matrices);
   } else {
-    evaluate(call, signature, matrices);
+    evaluate(call, outline, matrices);
   }
 }
 

@@ -5,6 +5,6 @@
 
 namespace tilegemm::detail {
 
-void run_with_aten(const Call& call, const Signature& signature, const Outputs& outputs);
+void run_with_aten(const Call& call, const Outline& outline, const Outputs& outputs);
 
 }  // namespace tilegemm::detail

@@ -12,16 +12,17 @@ namespace {
 
 // Empty where no kernel of ours would run.
 std::vector<Explanation> plans_of(const Call& call, bool all_candidates) {
-  const Signature signature = check(call);
-  const Target target = target_of(call.a.device());
-  check_tile_has_backend(call, target.backend);
+  const Outline outline = check(call);
+  const Provider provider = provider_of(call.a.device());
+  check_tile_has_backend(call, provider.backend);
   const Outputs outputs{
-      at::empty_symint(signature.shape, at::TensorOptions(at::kMeta).dtype(signature.result_type))};
-  if (!target.backend || outputs.d.numel() == 0) return {};
-  const LoweredCall lowered(call, signature, outputs);
+      at::empty_symint(outline.shape, at::TensorOptions(at::kMeta).dtype(outline.result_type))};
+  if (!provider.backend || outputs.d.numel() == 0) return {};
+  const LoweredCall lowered(call, outline, outputs);
   return reporting_refusals([&] {
-    return all_candidates ? target.backend->candidates(lowered.problem(), target.index)
-                          : std::vector{target.backend->explain(lowered.problem(), target.index)};
+    return all_candidates
+               ? provider.backend->candidates(lowered.problem(), provider.index)
+               : std::vector{provider.backend->explain(lowered.problem(), provider.index)};
   });
 }
 
@@ -33,7 +34,7 @@ void explain_kernel(const c10::OperatorHandle&, Stack* stack) {
 }
 
 void tiles_kernel(const c10::OperatorHandle&, Stack* stack) {
-  const auto [backend, index] = target_of(stack->back().toDevice());
+  const auto [backend, index] = provider_of(stack->back().toDevice());
   Records records;
   for (const TileSummary& tile : backend ? backend->tiles(index) : std::vector<TileSummary>()) {
     std::vector<std::string> types;
@@ -64,6 +65,7 @@ Records records_of(const std::vector<Explanation>& plans) {
                  {"copies_b", plan.copies_b},
                  {"tuned", plan.tuned},
                  {"predicted_microseconds", plan.predicted_microseconds}});
+    if (!plan.kernel_variant.empty()) records.extend_last("kernel_variant", plan.kernel_variant);
   }
   return records;
 }

@@ -11,41 +11,41 @@
 namespace tilegemm::detail {
 namespace {
 
-void compute(const Call& call, const Signature& signature, const Outputs& outputs) {
-  const Target target = target_of(call.a.device());
-  check_tile_has_backend(call, target.backend);
+void compute(const Call& call, const Outline& outline, const Outputs& outputs) {
+  const Provider provider = provider_of(call.a.device());
+  check_tile_has_backend(call, provider.backend);
   if (outputs.d.numel() == 0) return;
-  if (!target.backend) return run_with_aten(call, signature, outputs);
+  if (!provider.backend) return run_with_aten(call, outline, outputs);
   if (call.grouped() && call.offsets.numel() == 0) {
     outputs.d.zero_();
     if (outputs.pre_activation.defined()) outputs.pre_activation.zero_();
     return;
   }
-  if (call.grouped() && !is_groupable(outputs.d.scalar_type(), signature)) {
+  if (call.grouped() && !is_groupable(outputs.d.scalar_type(), outline)) {
     const auto staging = [&](const Tensor& d) {
-      return d.defined() ? d.new_empty(d.sizes(), epilogue_type(signature)) : d;
+      return d.defined() ? d.new_empty(d.sizes(), epilogue_type(outline)) : d;
     };
     const Outputs staged{staging(outputs.d), staging(outputs.pre_activation)};
-    compute(call, signature, staged);
+    compute(call, outline, staged);
     outputs.d.copy_(staged.d);
     if (staged.pre_activation.defined()) outputs.pre_activation.copy_(staged.pre_activation);
     return;
   }
   outputs.d.mutable_data_ptr();  // A lazily cloned c gets memory of its own.
   reporting_refusals([&] {
-    LoweredCall(call, signature, outputs).run(*target.backend, call.a.device(), target.index);
+    LoweredCall(call, outline, outputs).run(*provider.backend, call.a.device(), provider.index);
   });
 }
 
 template <Schema kSchema, int kOutputs, bool kMeta>
 void functional_kernel(const c10::OperatorHandle&, Stack* stack) {
   const Call call = read_call(kSchema, *stack);
-  const Signature signature = check(call);
+  const Outline outline = check(call);
   const auto allocate = [&] {
-    return at::empty_symint(signature.shape, call.a.options().dtype(signature.result_type));
+    return at::empty_symint(outline.shape, call.a.options().dtype(outline.result_type));
   };
   Outputs outputs{allocate(), kOutputs == 2 ? allocate() : Tensor()};
-  if constexpr (!kMeta) compute(call, signature, outputs);
+  if constexpr (!kMeta) compute(call, outline, outputs);
   torch::jit::drop(stack, argument_count(kSchema));
   stack->emplace_back(std::move(outputs.d));
   if constexpr (kOutputs == 2) stack->emplace_back(std::move(outputs.pre_activation));
@@ -54,11 +54,11 @@ void functional_kernel(const c10::OperatorHandle&, Stack* stack) {
 template <bool kMeta>
 void in_place_kernel(const c10::OperatorHandle&, Stack* stack) {
   const Call call = read_call(Schema::kInPlace, *stack);
-  const Signature signature = check(call);
-  check_in_place_shape(call, signature);
+  const Outline outline = check(call);
+  check_in_place_shape(call, outline);
   if constexpr (!kMeta) {
     check_in_place_memory(call);
-    compute(call, signature, {call.c});
+    compute(call, outline, {call.c});
   }
   torch::jit::drop(stack, argument_count(Schema::kInPlace));
 }

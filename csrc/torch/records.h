@@ -18,6 +18,10 @@ class Records {
     list_.push_back(std::move(record));
   }
 
+  void extend_last(const char* name, const c10::IValue& value) {
+    list_.get(list_.size() - 1).toGenericDict().insert(name, value);
+  }
+
   c10::IValue boxed() const { return list_; }
 
  private:

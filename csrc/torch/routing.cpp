@@ -56,7 +56,7 @@ Tensor prepared_result(const AtenCall& product) {
   const Tensor& out = product.destination;
   if (!out.defined()) {
     return at::empty_strided(product.sizes, product.strides,
-                             call.a.options().dtype(product.signature.result_type));
+                             call.a.options().dtype(product.outline.result_type));
   }
   const bool resizes = out.sizes() != product.sizes;
   for (const Tensor* input :
@@ -83,9 +83,9 @@ std::optional<Route> run_ours(const AtenCall& product, Decision& decision, bool 
   check_storages(product.call);
   d = prepared_result(product);
   if (!d.defined()) return Route::kOverlap;
-  const LoweredCall lowered(product.call, product.signature, {d});
+  LoweredCall lowered(product.call, product.outline, {d});
   try {
-    lowered.run(*decision.target.backend, d.device(), decision.target.index);
+    lowered.run(*decision.provider.backend, d.device(), decision.provider.index);
     return std::nullopt;
   } catch (const c10::Error&) {  // From the allocator, and so before any launch.
     if (must_run) throw;

@@ -170,7 +170,7 @@ class Decider {
     const at::Device device = call_.a.device();
     decision_.detail = obstacle_on(device);
     if (!decision_.detail.empty()) return Route::kNoKernels;
-    const auto [backend, index] = decision_.target = target_of(device);
+    const auto [backend, index] = decision_.provider = provider_of(device);
     if (!backend) return Route::kNoKernels;
     const DeviceSummary gpu = backend->summary(index);
 
@@ -188,8 +188,8 @@ class Decider {
     const Tensor d = out.defined() && out.sizes() == product_.sizes
                          ? out
                          : Tensor(at::detail::empty_strided_meta(product_.sizes, product_.strides,
-                                                                 product_.signature.result_type));
-    const LoweredCall lowered(call_, product_.signature, {d});
+                                                                 product_.outline.result_type));
+    const LoweredCall lowered(call_, product_.outline, {d});
     try {
       return choose_by_plan(lowered.problem(), gpu.is_fitted);
     } catch (const std::invalid_argument&) {
@@ -199,7 +199,7 @@ class Decider {
 
  private:
   Route choose_by_plan(const Problem& problem, bool is_fitted) {
-    const auto [backend, index] = decision_.target;
+    const auto [backend, index] = decision_.provider;
     const bool is_float32 = call_.a.scalar_type() == at::kFloat;
     const bool we_round = is_float32 && problem.precision == Precision::kTf32;
     decision_.rounds_to_tf32 = we_round || settings_.uses_tf32;
@@ -226,7 +226,7 @@ class Decider {
     using std::to_string;
     const auto flag = [](const char* label, bool value) { return value ? label : ""; };
     const LoggedShape shape = rounded(decision_.shape);
-    const ScalarType type = product_.signature.result_type;
+    const ScalarType type = product_.outline.result_type;
     const std::string form =
         shape.dtype + " to " + python_name(type) + " " + shape.layout + " " + shape.epilogue +
         flag(" grouped", shape.grouped) + " aligned to " + to_string(line_alignment(call_.a)) +

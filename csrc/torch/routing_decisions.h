@@ -36,7 +36,7 @@ struct Verdict {
 struct Decision {
   Route route = Route::kUnmeasured;  // If so, the verdicts have the say.
   std::string detail;
-  Target target;
+  Provider provider;
   LoggedShape shape;
   bool rounds_to_tf32 = false;  // On either side.
   std::shared_ptr<Verdict> agrees;

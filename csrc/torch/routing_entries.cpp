@@ -84,8 +84,8 @@ class AtenReader {
   }
 
  private:
-  ScalarType& operand_type() { return result_.signature.operand_type; }
-  ScalarType& result_type() { return result_.signature.result_type; }
+  ScalarType& operand_type() { return result_.outline.operand_type; }
+  ScalarType& result_type() { return result_.outline.result_type; }
 
   Tensor tensor(int position) const {
     return position < 0 || arguments_[position].isNone() ? Tensor()

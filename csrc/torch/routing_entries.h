@@ -37,7 +37,7 @@ const std::vector<AtenEntry>& aten_entries();
 
 struct AtenCall {
   Call call;
-  Signature signature;
+  Outline outline;
   at::DimVector sizes;    // Of the result.
   at::DimVector strides;  // Those that ATen gives a new result.
   Tensor destination;     // `out`, or `self` of an entry that works in place.

@@ -41,12 +41,12 @@ char layout_letter(const Tensor& operand) {
   return operand.dim() > 1 && operand.stride(-2) == 1 && operand.stride(-1) != 1 ? 't' : 'n';
 }
 
-const char* epilogue_name(const Call& call, const Signature& signature) {
+const char* epilogue_name(const Call& call, const Outline& outline) {
   if (call.a_scale.defined()) return call.b_scale.numel() == 1 ? "tensor_scales" : "row_scales";
   if (call.activation == Transform::kRelu) return "bias_relu";
   if (call.activation != Transform::kNone) return "bias_gelu";
   if (!call.c.defined()) return call.bias.defined() ? "bias" : "none";
-  return signature.result_type == signature.operand_type ? "alpha_beta" : "accumulate_fp32";
+  return outline.result_type == outline.operand_type ? "alpha_beta" : "accumulate_fp32";
 }
 
 }  // namespace
@@ -66,7 +66,7 @@ LoggedShape shape_of(const AtenCall& product) {
           .k = a.size(-1),
           .dtype = python_name(a.scalar_type()),
           .layout = {layout_letter(a), layout_letter(b)},
-          .epilogue = epilogue_name(call, product.signature),
+          .epilogue = epilogue_name(call, product.outline),
           .grouped = call.grouped()};
 }
 

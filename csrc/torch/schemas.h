@@ -18,3 +18,8 @@
 #define TILEGEMM_GROUPED_ARGUMENTS                                                    \
   "(Tensor a, Tensor b, Tensor offsets, Tensor? bias=None, *, str? activation=None, " \
   "ScalarType? out_dtype=None)"
+
+// FusedCall follows their order. `b` has a tensor for each product, and with none `a` is None.
+#define TILEGEMM_FUSED_ARGUMENTS                                                    \
+  "Tensor? a, Tensor[] b, str program, Tensor[] inputs, Scalar[] numbers, Tensor? " \
+  "offsets=None, " TILEGEMM_PLAN_ARGUMENTS

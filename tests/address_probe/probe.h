@@ -63,7 +63,7 @@ void probe(const char* label) {
 
 template <class Config, char kOperand, Major kMajor, class Copy>
 void probe_fma(const char* label) {
-  using Kernel = FmaKernel<Config>;
+  using Kernel = FmaKernel<Config, Formula<>>;
   using Side = std::conditional_t<kOperand == 'a', typename Kernel::A, typename Kernel::B>;
   probe<Config, typename Side::Tile, Oriented<kMajor, Copy>, typename Side::Step>(label);
 }
@@ -71,7 +71,7 @@ void probe_fma(const char* label) {
 template <class Config, char kOperand, class Order>
 void probe_mma(const char* label) {
   using T = typename Config::Element;
-  using Tiled = typename MmaKernel<Config>::template TilingOf<T>;
+  using Tiled = typename MmaKernel<Config, Formula<>>::template TilingOf<T>;
   using Read = std::conditional_t<kOperand == 'a', typename Tiled::DistributionA,
                                   typename Tiled::DistributionB>;
   using Layout = StoredLayout<Order::kMajor, Read::kRows, Config::kBlockK, Order::kPadding>;

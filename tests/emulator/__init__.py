@@ -18,6 +18,8 @@ import torch
 
 import torch_tilegemm  # noqa: F401 (registers the ops)
 from torch_tilegemm import _spec
+from torch_tilegemm._program import compile as programs
+from torch_tilegemm._program import emit
 
 from . import compiler
 from .compiler import CSRC, HERE, Unit
@@ -58,8 +60,8 @@ def build(architecture="sm_90", tiles=None, *, spec=None, multiprocessors=8, edi
         is_portable = tile and device.vendor == "hip" and tile.family == "fma"
         flags = architecture_flags(twin if is_portable else architecture)
         units.append(Unit(source, (*overlay, *flags) if tile else ()))
-    units += [Unit(source) for source in sorted(CSRC.glob("kernels/*.cpp"))]
-    for source in sorted(CSRC.glob("plan/*.cpp")):
+    units += [Unit(source) for source in sorted(CSRC.glob("passes/*.cpp"))]
+    for source in sorted([*CSRC.glob("plan/*.cpp"), *CSRC.glob("launch/*.cpp")]):
         units.append(Unit(source, (*_THROWS, "-Dtilegemm_backend=tilegemm_unfenced_backend")))
     facts = {
         "ARCHITECTURE": f'"{architecture}"',
@@ -91,16 +93,28 @@ def attached(architecture="sm_90", tiles=None, **options):
     """Sends CPU tensors to the library that `build` returns. Uses may be nested."""
     library = build(architecture, tiles, **options)
     _load_machine()
-    _attached.append(str(library))
-    torch.ops.tilegemm._attach_cpu_backend(_attached[-1])
+    _attached.append((str(library), options.get("spec")))
+    torch.ops.tilegemm._attach_cpu_backend(str(library))
     try:
         yield library
     finally:
         _attached.pop()
         if _attached:
-            torch.ops.tilegemm._attach_cpu_backend(_attached[-1])
+            torch.ops.tilegemm._attach_cpu_backend(_attached[-1][0])
         else:
             torch.ops.tilegemm._detach_cpu_backend()
+
+
+def _program_image(graph, variant):
+    """The emulator as a third run-time compiler. Its machine code is the path of a library."""
+    source = emit.kernel_source(graph, variant, _load_spec(_attached[-1][1]))
+    flags = ("-fvisibility=default", *architecture_flags(variant.architecture))
+    unit = Unit(compiler.keep_source("program.cpp", source.text), flags)
+    return programs.Image(bytes(compiler.link("program", [unit])), source.shared_bytes)
+
+
+_load_spec = functools.cache(_spec.load)
+programs.COMPILERS["cpu"] = _program_image
 
 
 def unless_on_gpu(device, tiles):

@@ -1,11 +1,13 @@
 // The emulated device, whose facts come from the command line, and the library's entry point.
-#include "emulator/runtime.h"
+#include <dlfcn.h>
 
 #include <algorithm>
 #include <array>
 #include <cstring>
 #include <utility>
 
+#include "emulator/machine.h"
+#include "launch/formula.h"
 #include "plan/backend.h"
 
 // plan/backend.cpp is compiled with its entry point renamed to this.
@@ -66,7 +68,6 @@ class FencedBackend final : public Backend {
  public:
   void run(const Problem& problem, const Stream& stream, ScratchSource& source) const override {
     const Groups& groups = problem.groups;
-    const Epilogue& epilogue = problem.epilogue;
     const Batch batch = groups.axis == Groups::Axis::kNone ? problem.batch : Batch{1, groups.count};
     emulator::Fence fence;
     allow(fence, problem.a, problem.m, problem.k, batch);
@@ -75,24 +76,14 @@ class FencedBackend final : public Backend {
         fence,
         {.data = const_cast<void*>(groups.ends), .row_stride = groups.stride, .type = groups.type},
         groups.count, 1, {});
-    for (const Matrix& matrix : {epilogue.d, epilogue.pre_activation, epilogue.c, epilogue.bias,
-                                 epilogue.a_scale, epilogue.b_scale}) {
+    Matrix second = problem.b;
+    second.data = problem.second_b;
+    allow(fence, second, problem.k, problem.n, batch);
+    for_each_matrix(problem.epilogue, [&](const Matrix& matrix) {
       allow(fence, matrix, problem.m, problem.n, batch);
-    }
+    });
     FencedScratch scratch(source, fence);
     real_.run(problem, stream, scratch);
-  }
-
-  void activation_backward(const ActivationBackward& pass, const Stream& stream,
-                           ScratchSource& source) const override {
-    emulator::Fence fence;
-    for (const void* data : {pass.gradient, pass.point, (const void*)pass.result}) {
-      const Matrix flat{.data = const_cast<void*>(data), .row_stride = 1, .type = pass.type};
-      allow(fence, flat, pass.rows * pass.columns, 1, {});
-    }
-    allow(fence, pass.sums, 1, pass.columns, {});
-    FencedScratch scratch(source, fence);
-    real_.activation_backward(pass, stream, scratch);
   }
 
   bool covers(int device) const override { return real_.covers(device); }
@@ -132,9 +123,17 @@ Device query_device(int) {
           .gigabytes_per_second = 3352};
 }
 
-void launch_entry(void (*entry)(const void*), int64_t blocks, int threads, int shared_bytes,
-                  const void* params) {
-  emulator::launch({blocks, threads, EMULATED_WAVE_SIZE, shared_bytes}, entry, params);
+void start(const KernelHandle& kernel, const Grid& grid, const Stream&, const void* params) {
+  emulator::launch({grid.blocks, kernel.threads, EMULATED_WAVE_SIZE, kernel.shared_bytes},
+                   reinterpret_cast<void (*)(const void*)>(kernel.entry), params);
+}
+
+// The emulator's images are paths of libraries.
+const void* load_entry(const std::string& image, int, int) {
+  void* library = dlopen(image.c_str(), RTLD_NOW | RTLD_LOCAL);
+  const void* entry = library ? dlsym(library, "tilegemm_program") : nullptr;
+  if (!entry) throw std::runtime_error(dlerror());
+  return entry;
 }
 
 }  // namespace tilegemm::detail

@@ -20,7 +20,11 @@ def h100_planner(folder: Path, cost_model: Path = COST_MODEL) -> Iterator[Path]:
     spec = _spec.load().select(["sm_90"])
     (table,) = _spec.generate(spec, folder, null_launchers={tile.family for tile in spec.tiles})
     sources = [cost_model if path == COST_MODEL else path for path in CSRC.glob("plan/*.cpp")]
-    sources += [table.path, Path(__file__).with_name("offline_h100.cpp")]
+    sources += [
+        *CSRC.glob("launch/*.cpp"),
+        table.path,
+        Path(__file__).with_name("offline_h100.cpp"),
+    ]
     library = folder / "planner.so"
     flags = ["-std=c++20", "-O2", "-fPIC", "-shared", "-fvisibility=hidden", f"-I{CSRC}"]
     subprocess.run([toolchain.host_compiler(), *flags, *sources, "-o", library], check=True)

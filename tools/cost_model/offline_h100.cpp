@@ -1,7 +1,7 @@
 // An H100 as the planner sees it, with no kernels. For testing and fitting plans without a GPU.
 #include <stdexcept>
 
-#include "plan/passes.h"
+#include "passes/passes.h"
 
 namespace tilegemm::detail {
 namespace {
@@ -24,8 +24,9 @@ void launch_packs(std::span<const PackJob>, const Stream&) { refuse(); }
 void launch_clear(void*, int64_t, const Stream&) { refuse(); }
 void launch_reduce(const Reduce&, const Stream&) { refuse(); }
 void launch_repair(Repair, const Device&, const Stream&) { refuse(); }
-void launch_activation_backward(const ActivationBackward&, const Stream&, ScratchSource&) {
-  refuse();
-}
+void launch_combine(const Combine&, const Stream&) { refuse(); }
+const KernelHandle& activation_gradient_kernel(const Epilogue&, int64_t) { refuse(); }
+void start(const KernelHandle&, const Grid&, const Stream&, const void*) { refuse(); }
+const void* load_entry(const std::string&, int, int) { refuse(); }
 
 }  // namespace tilegemm::detail

@@ -149,16 +149,14 @@ class Kernels:
 
         csrc = work / "csrc"
         sources = [source.path for source in generated]
-        sources += map(self._as_device_source, sorted(csrc.glob("kernels/*.cpp")))
-        sources += sorted(csrc.glob("plan/*.cpp"))
-        sources += sorted(
-            p for p in csrc.glob(f"{self.vendor}/*") if p.suffix in {".cpp", self._suffix}
-        )
+        sources += map(self._as_device_source, sorted(csrc.glob("passes/*.cpp")))
+        for pattern in "plan/*.cpp", "launch/*.cpp", f"launch/{self.vendor}/*{self._suffix}":
+            sources += sorted(csrc.glob(pattern))
 
         device_flags = [*_DEVICE_FLAGS[self.vendor], *toolkit.flags, *flag_of.values(), *self.flags]
         if torch.version.cuda is None:
             # cpp_extension tracks a GPU source's headers only under a CUDA build of torch.
-            headers = {k: v for k, v in self.files().items() if not re.match(r"plan/.*\.cpp", k)}
+            headers = {k: v for k, v in self.files().items() if not re.match(r"plan/|launch/.*\.cpp", k)}
             device_flags.append(f"-DTILEGEMM_HEADERS={digest(headers)}")
         return Job(
             sources=sources,
@@ -191,7 +189,7 @@ class Kernels:
     def _as_device_source(self, path: Path) -> Path:
         """cpp_extension picks the compiler by suffix, and both vendors share these files."""
         alias = path.parents[2] / "portable" / path.with_suffix(self._suffix).name
-        _write_includes(alias, [f"kernels/{path.name}"])
+        _write_includes(alias, [f"passes/{path.name}"])
         return alias
 
 

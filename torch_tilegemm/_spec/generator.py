@@ -15,7 +15,12 @@ from .tile import Tile, constants
 
 _BANNER = "// Generated from a torch_tilegemm spec. Edit the spec, not this file.\n"
 _SUFFIXES = {"cuda": ".cu", "hip": ".hip"}
-_SIGNATURE = "void launch_tile_{name}(const Launch& launch, const Stream& stream)"
+_SIGNATURE = "const KernelHandle& kernel_of_{name}(int variant)"
+_ABILITIES = (
+    *("merit", "takes_any_strides", "k_major_only", "loads_chunks", "loads_pairs", "realigns"),
+    *("mixes_float8", "splits_a_itself", "takes_groups", "splits_k", "persistent", "pingpong"),
+    *("matrices_at_once", "store_run_bytes", "fused_products", "reduced_rows"),
+)
 
 
 @dataclass(frozen=True)
@@ -80,12 +85,14 @@ def _type_mask(tile: Tile) -> str:
     return " | ".join(f"type_bit(DType::{ELEMENTS[name].enumerator})" for name in tile.types)
 
 
-def config_source(tile: Tile) -> str:
-    """The tile's namespace, with its config struct."""
+def config_source(tile: Tile, majors: tuple[str, str] | None = None) -> str:
+    """The tile's namespace, with its config struct: for every order of the operands, or for one."""
+    a, b = majors or ("K" if tile.k_major_only else "Both",) * 2
     m, n, k = tile.block
     members = [
         f"static constexpr uint32_t kTypes = {_type_mask(tile)};",
         f"static constexpr Math kMath = Math::k{tile.math.title()};",
+        f"static constexpr Majors kMajorsOfA = Majors::k{a}, kMajorsOfB = Majors::k{b};",
         *constants(kBlockM=m, kBlockN=n, kBlockK=k, kStages=tile.stages, kThreads=tile.threads),
         *constants(kSharedBytes=tile.shared_bytes, kBlocksPerSm=tile.blocks_per_sm),
         *tile.members(),
@@ -110,13 +117,19 @@ struct Config {{
 
 
 def tile_source(tile: Tile) -> str:
+    *others, last = (
+        f"return built_kernel<{tile.kernel}<tile_{tile.name}::Config, Formula<>{variant}>>();"
+        for variant in tile.variants()
+    )
+    choices = "".join(f"  if (variant == {index}) {line}\n" for index, line in enumerate(others))
     return f"""{_BANNER}
 #include "{tile.header}"
+#include "launch/built_kernel.h"
 
 namespace tilegemm::detail {{
 {config_source(tile)}
 {_SIGNATURE.format(name=tile.name)} {{
-  {tile.launcher}<tile_{tile.name}::Config>(launch, stream);
+{choices}  {last}
 }}
 
 }}  // namespace tilegemm::detail
@@ -135,11 +148,9 @@ def _table_row(tile: Tile, has_kernel: bool) -> str:
         "threads": tile.threads,
         "shared_bytes": tile.shared_bytes,
         "blocks_per_sm": tile.blocks_per_sm,
-        "k_major_only": str(tile.k_major_only).lower(),
-        "pingpong": str(tile.pingpong).lower(),
-        "realigns": str(tile.realigns).lower(),
-        "store_run_bytes": tile.store_run_bytes,
-        "launch": f"launch_tile_{tile.name}" if has_kernel else "nullptr",
+        **{name: str(getattr(tile, name)).lower() for name in _ABILITIES},
+        "launch": tile.launcher if has_kernel else "nullptr",
+        "kernel": f"kernel_of_{tile.name}" if has_kernel else "nullptr",
     }
     listed = ",\n       ".join(f".{name} = {value}" for name, value in fields.items())
     return f"      {{{listed}}},\n"
@@ -154,7 +165,7 @@ def _table_source(spec: Spec, null_launchers: Collection[str]) -> str:
     rows = "".join(_table_row(tile, tile.family not in null_launchers) for tile in spec.tiles)
     body = f"static constexpr Tile kTiles[] = {{\n{rows}  }};\n  return kTiles;"
     return f"""{_BANNER}
-#include "plan/launch.h"
+#include "launch/tile.h"
 
 namespace tilegemm::detail {{
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from .architecture import Architecture
-from .distribution import Pattern, require
+from .distribution import Impossible, Pattern, require
 from .document import Value
 from .elements import ELEMENTS
 from .shared import Operand
@@ -23,10 +24,16 @@ class Tile(ABC):
 
     family: ClassVar[str]
     header: ClassVar[str]
-    launcher: ClassVar[str]  # The header's function template, called with the config struct.
     keys: ClassVar[tuple[str, ...]]  # Beyond name, family, architectures, types and block.
     allowed_types: ClassVar[tuple[str, ...]]
     tensor_cores: ClassVar[bool] = True
+
+    # What the planner may ask of the family. The properties below say more.
+    merit: ClassVar[int] = 2  # Batch invariance keeps to the highest: the newest instructions.
+    takes_any_strides: ClassVar[bool] = False
+    loads_chunks: ClassVar[bool] = True  # Of 16 bytes, and so it needs aligned lines.
+    splits_k: ClassVar[bool] = True
+    persistent: ClassVar[bool] = False  # Its blocks take many tiles each, and can form clusters.
 
     name: str
     hardware: tuple[Architecture, ...]
@@ -36,6 +43,7 @@ class Tile(ABC):
     math: str = "native"
     atom: str | None = None
     blocks_per_sm: int = 1  # The compiler keeps registers low enough for this many.
+    products: int = 1  # 2 in a copy that multiplies a pair.
 
     @classmethod
     @abstractmethod
@@ -54,9 +62,23 @@ class Tile(ABC):
     @abstractmethod
     def shared_bytes(self) -> int: ...
 
+    @property
+    @abstractmethod
+    def kernel(self) -> str:
+        """The header's class template. It takes the config struct, a program and a variant."""
+
     @abstractmethod
     def members(self) -> list[str]:
         """The family's own declarations in the C++ config struct."""
+
+    @property
+    def launcher(self) -> str:
+        """One of those in csrc/launch/tile.h."""
+        return "launch_blocks"
+
+    def variants(self, majors: tuple[str, str] | None = None) -> list[str]:
+        """The further template arguments of each kernel, or of the one for these operand orders."""
+        return [""]
 
     def operands(self) -> list[Operand]:
         """What the layout analyser can show of this tile."""
@@ -73,6 +95,61 @@ class Tile(ABC):
     @property
     def realigns(self) -> bool:
         return False
+
+    @property
+    def loads_pairs(self) -> bool:
+        return False
+
+    @property
+    def mixes_float8(self) -> bool:
+        return False
+
+    @property
+    def splits_a_itself(self) -> bool:
+        return False
+
+    @property
+    def takes_groups(self) -> bool:
+        return self.math != "split"
+
+    @property
+    def matrices_at_once(self) -> int:
+        """That a thread works on, or a block if each of its waves has one."""
+        return 1
+
+    @property
+    def fused_products(self) -> int:
+        """How many products a program may have, to run inside this tile's kernel."""
+        if not self._walks_programs:
+            return 0
+        try:
+            pair = self.for_program(self.types, 2)
+            pair.check()
+        except Impossible:
+            return 1
+        fits = all(pair.shared_bytes <= it.shared_bytes for it in self.hardware)
+        return 2 if fits and pair._walks_programs else 1
+
+    @property
+    def _walks_programs(self) -> bool:
+        """Whether each thread keeps to its columns, as reductions need. Split float32 mends some
+        sums afterwards, too late for a program."""
+        n = self.block[1]
+        is_even = n in (16, 32, 64, 128, 256) and self.threads % (n // 2) == 0
+        return is_even and self.math != "split" and not self.types[0].startswith("complex")
+
+    @property
+    def reduced_rows(self) -> int:
+        """The rows that make one partial result of a column's reduction."""
+        return self.block[0]
+
+    def for_program(self, types: tuple[str, ...], products: int) -> Tile:
+        """The copy that is compiled at run time. Of a pair, each b has half of the columns."""
+        m, n, k = self.block
+        changes: dict[str, Any] = {"block": (m, n // products, k)}
+        if wave := getattr(self, "wave", None):
+            changes["wave"] = wave[0], wave[1] // products
+        return dataclasses.replace(self, types=types, products=products, **changes)
 
     @property
     def store_run_bytes(self) -> int:
@@ -138,3 +215,9 @@ def constants(**values: int | bool) -> list[str]:
         f"static constexpr {type(value).__name__} {name} = {str(value).lower()};"
         for name, value in values.items()
     ]
+
+
+def orders_by_major(k_major_only: bool) -> list[str]:
+    """The templates A and B, which choose among a config's AK, AMN, BK and BMN."""
+    choice = "{0}K" if k_major_only else "std::conditional_t<kMajor == Major::kK, {0}K, {0}MN>"
+    return [f"template <Major kMajor> using {name} = {choice.format(name)};" for name in "AB"]

@@ -43,10 +43,6 @@ struct PlantedBackend final : Backend {
   Advice advise(const Problem& problem, int device) const override {
     return real->advise(problem, device);
   }
-  void activation_backward(const ActivationBackward& pass, const Stream& stream,
-                           ScratchSource& scratch) const override {
-    real->activation_backward(pass, stream, scratch);
-  }
 } planted;
 
 }  // namespace

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from ..distribution import Distribution, Factor, Pattern, axis_cpp, require
 from ..document import Value
 from ..elements import ELEMENTS
 from ..shared import SWIZZLES, VECTOR_BYTES, Operand, SharedLayout, fit_copy, require_every_thread
-from ..tile import Tile, read_integer, read_pattern
+from ..tile import Tile, orders_by_major, read_integer, read_pattern
 
 _SIDE = 16  # Every atom gives 16 x 16 sums, and a lane one row of a and one column of b.
 _STAGING_PADDING = 8  # Elements after each row of sums, in csrc/kernels/staging.h.
@@ -38,7 +39,6 @@ class _Reading(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class _AmdTile(Tile):
     header = "hip/matrix_gemm.h"
-    launcher = "launch_matrix_gemm"
     keys = ("wave", "atom", "stages", "copy", "k_major", "mn_major", "blocks_per_sm")
     atoms: ClassVar[dict[str, _Atom]]
     wave_size: ClassVar[int]
@@ -106,10 +106,24 @@ class _AmdTile(Tile):
         return self.atoms[self.atom].groups * self.run
 
     @property
+    def kernel(self) -> str:
+        return "MatrixKernel"
+
+    @property
+    def launcher(self) -> str:
+        return "launch_by_orders"
+
+    def variants(self, majors: tuple[str, str] | None = None) -> list[str]:
+        orders = [majors] if majors else itertools.product(("K", "MN"), repeat=2)
+        return [f", Major::k{a}, Major::k{b}" for a, b in orders]
+
+    @property
     def shared_bytes(self) -> int:
         m, n, k = self.block
-        staged_sums = _SIDE * (n + _STAGING_PADDING) * ELEMENTS[self.types[0]].sum_size
-        return max(self.stages * (m + n) * k * self.element_bytes, staged_sums)
+        staged_sums = (
+            self.products * _SIDE * (n + _STAGING_PADDING) * ELEMENTS[self.types[0]].sum_size
+        )
+        return max(self.stages * (m + self.products * n) * k * self.element_bytes, staged_sums)
 
     def operands(self) -> list[Operand]:
         operands = []
@@ -185,7 +199,7 @@ class _AmdTile(Tile):
                 f"  using SumAxis = {axis_cpp(self._sum_axis(operand.name, reading.pattern))};",
                 "};",
             ]
-        return lines
+        return lines + orders_by_major(self.k_major_only)
 
 
 def _transposed(read: Distribution) -> Distribution:

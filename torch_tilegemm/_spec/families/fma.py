@@ -19,10 +19,11 @@ _LANES_ALONG_K = 8
 class FmaTile(Tile):
     family = "fma"
     header = "kernels/fma.h"
-    launcher = "launch_fma"
     keys = ("threads", "stages", "copy", "shared_a", "shared_b", "blocks_per_sm")
     allowed_types = tuple(ELEMENTS)
     tensor_cores = False
+    merit = 1
+    takes_any_strides = True
 
     thread_grid: tuple[int, int]
     copy: Pattern
@@ -66,12 +67,17 @@ class FmaTile(Tile):
             require_every_thread(operand.copy, self.threads)
 
     @property
+    def kernel(self) -> str:
+        return "FmaKernel"
+
+    @property
     def threads(self) -> int:
         return self.thread_grid[0] * self.thread_grid[1]
 
     @property
     def shared_bytes(self) -> int:
-        return self.stages * sum(operand.layout.size_bytes for operand in self.operands())
+        a, b = (operand.layout.size_bytes for operand in self.operands())
+        return self.stages * (a + self.products * b)
 
     def operands(self) -> list[Operand]:
         # Narrow types are widened on their way to shared memory.

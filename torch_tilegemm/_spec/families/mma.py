@@ -10,7 +10,7 @@ from ..distribution import Distribution, Factor, Pattern, require
 from ..document import Value
 from ..elements import ELEMENTS
 from ..shared import SWIZZLES, Operand, SharedLayout, fit_copy, require_every_thread
-from ..tile import Tile, constants, read_choice, read_integer, read_pattern
+from ..tile import Tile, constants, orders_by_major, read_choice, read_integer, read_pattern
 from .mma_reads import fragment_read
 
 _WAVE_SIZE = 32
@@ -44,7 +44,6 @@ _ATOMS = {
 class MmaTile(Tile):
     family = "mma"
     header = "cuda/mma_gemm.h"
-    launcher = "launch_mma"
     keys = ("wave", "atom", "math", "stages", "copy", "swizzle", "blocks_per_sm")
     allowed_types = ("float16", "bfloat16", "float32", "float64", "int8")
 
@@ -92,6 +91,10 @@ class MmaTile(Tile):
             )
 
     @property
+    def kernel(self) -> str:
+        return "MmaKernel"
+
+    @property
     def waves(self) -> tuple[int, int]:
         return self.block[0] // self.wave[0], self.block[1] // self.wave[1]
 
@@ -116,11 +119,11 @@ class MmaTile(Tile):
     @property
     def shared_bytes(self) -> int:
         planes = _SPLIT_PLANES if self.math == "split" else 1
-        largest = (
+        a, b = (
             max(operand.layout.size_bytes for operand in self.operands() if operand.name == name)
             for name in "ab"
         )
-        return self.stages * planes * sum(largest)
+        return self.stages * planes * (a + self.products * b)
 
     def operands(self) -> list[Operand]:
         operands = []
@@ -149,9 +152,10 @@ class MmaTile(Tile):
         return [
             f"using Element = {ELEMENTS[stored].cpp};",
             *constants(kWavesM=self.waves[0], kWavesN=self.waves[1]),
-            *constants(kKMajorOnly=self.k_major_only, kParkingBytes=_PARKING_BYTES),
+            *constants(kParkingBytes=_PARKING_BYTES),
             f"template <class T> using Atom = {_ATOMS[self.atom].cpp}<T>;",
             *map(self._storage, self.operands()),
+            *orders_by_major(self.k_major_only),
         ]
 
     def _storage(self, operand: Operand) -> str:

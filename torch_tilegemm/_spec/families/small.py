@@ -22,10 +22,12 @@ class SmallTile(Tile):
 
     family = "small"
     header = "kernels/small.h"
-    launcher = "launch_small"
     keys = ("per", "threads", "matrices", "atom", "blocks_per_sm")
     allowed_types = ("float16", "bfloat16", "float32", "float64", "complex64", "complex128")
     tensor_cores = False
+    merit = 0
+    takes_any_strides = True
+    splits_k = False
 
     per: str
     thread_count: int
@@ -69,6 +71,29 @@ class SmallTile(Tile):
         self.require_registers(m * n // self.wave_size, most=128)
 
     @property
+    def kernel(self) -> str:
+        return f"SmallBy{self.per.title()}s"
+
+    @property
+    def launcher(self) -> str:
+        return f"launch_by_{self.per}s"
+
+    def variants(self, majors: tuple[str, str] | None = None) -> list[str]:
+        return [", false", ", true"] if self.per == "thread" else [""]
+
+    @property
+    def takes_groups(self) -> bool:
+        return False
+
+    @property
+    def fused_products(self) -> int:
+        return 0
+
+    @property
+    def matrices_at_once(self) -> int:
+        return self.matrices if self.per == "thread" else self.threads // self.wave_size
+
+    @property
     def threads(self) -> int:
         return self.thread_count
 
@@ -90,7 +115,7 @@ class SmallTile(Tile):
         element = ELEMENTS[self.types[0]]
         lines = [
             f"using Sum = {element.sum_cpp};",
-            *constants(kByWaves=self.per == "wave", kMatrices=self.matrices),
+            *constants(kMatrices=self.matrices),
         ]
         if self.per == "wave":
             atom, units = "MatrixAtom<T>", "1, 1"

@@ -19,9 +19,10 @@ _PADDING = 8  # Elements after each line in shared memory.
 class UnalignedTile(Tile):
     family = "unaligned"
     header = "cuda/unaligned_gemm.h"
-    launcher = "launch_unaligned"
     keys = ("wave", "stages", "blocks_per_sm")
     allowed_types = ("float16", "bfloat16")
+    merit = 0
+    loads_chunks = False
 
     wave: tuple[int, int]
 
@@ -47,6 +48,22 @@ class UnalignedTile(Tile):
             "some of its threads would have nothing to copy; use larger waves or a deeper block",
         )
         self.require_registers((m * n + m * k + n * k) // self.threads, most=160)
+
+    @property
+    def kernel(self) -> str:
+        return "UnalignedKernel"
+
+    @property
+    def loads_pairs(self) -> bool:
+        return self.stages > 1
+
+    @property
+    def takes_groups(self) -> bool:
+        return False
+
+    @property
+    def fused_products(self) -> int:
+        return 0
 
     @property
     def realigns(self) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ _INSTRUCTION_M = 64
 _INSTRUCTION_K_BYTES = 32
 _SLAB_LINE_BYTES = 128
 _SLAB_BYTES = 16 * _SLAB_LINE_BYTES
-_CONTROL_BYTES = 2816  # Bias, tasks and barriers.
+_CONTROL_BYTES = 2816  # Staged vectors, tasks and barriers.
 _RESERVED_BYTES = 1024  # What CUDA keeps of each block's shared memory.
 _PTX_TYPES = {
     "float16": "f16",
@@ -32,10 +33,11 @@ _PTX_TYPES = {
 @dataclass(frozen=True, kw_only=True)
 class WgmmaTile(Tile):
     family = "wgmma"
-    header = "cuda/wgmma_kernel.cuh"
-    launcher = "launch_wgmma"
+    header = "cuda/wgmma/kernel.h"
     keys = ("wave", "stages", "schedule", "unaligned", "math", "blocks_per_sm")
     allowed_types = tuple(_PTX_TYPES)
+    merit = 3
+    persistent = True
 
     wave: tuple[int, int]  # One consumer warpgroup's share of the block.
     schedule: str
@@ -90,6 +92,38 @@ class WgmmaTile(Tile):
             "the stages must hold the block's sums, for a cluster to add them up: add stages",
         )
         self.require_registers(self._live_sums, most=self._registers - 40)
+
+    @property
+    def kernel(self) -> str:
+        return "WgmmaKernel"
+
+    @property
+    def launcher(self) -> str:
+        return "launch_wgmma"
+
+    @property
+    def mixes_float8(self) -> bool:
+        return True
+
+    @property
+    def splits_a_itself(self) -> bool:
+        return True
+
+    @property
+    def fused_products(self) -> int:
+        """Programs take whole patches of 64 columns, and need registers beside the sums."""
+        n = self.block[1]
+        if self.math == "split" or self.realigns or n % 64 or self._registers - self._sums < 96:
+            return 0
+        return 1 if n % 128 else 2
+
+    @property
+    def reduced_rows(self) -> int:
+        return _SLAB_BYTES // _SLAB_LINE_BYTES
+
+    def for_program(self, types: tuple[str, ...], products: int) -> Tile:
+        """One instruction multiplies both halves of a pair, so the block stays whole."""
+        return dataclasses.replace(self, types=types, products=products)
 
     @property
     def pingpong(self) -> bool:
@@ -191,7 +225,7 @@ class WgmmaTile(Tile):
             f"using Sum = {'int32_t' if self.types == ('int8',) else 'float'};",
             *constants(kWaveM=self.wave[0], kPingpong=self.pingpong, kPromotes=self._promotes),
             *constants(kElementBytes=self._stored_bytes, kStoredN=self._stored_n),
-            *constants(kSlabBuffers=self._slab_buffers, kKMajorOnly=self.k_major_only),
+            *constants(kSlabBuffers=self._slab_buffers),
             *constants(kForms=len(self._forms), kRealigns=self.realigns),
             "static TILEGEMM_DEVICE int form_of(DType a, DType b) {",
             f"  return {form}{len(self._forms) - 1};",

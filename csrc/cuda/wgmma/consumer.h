@@ -1,0 +1,289 @@
+// The warps of the wgmma kernel that multiply. kernel.h has the protocol.
+#pragma once
+
+#include "cuda/arch/tma.h"
+#include "cuda/arch/wgmma.h"
+#include "cuda/wgmma/epilogue.h"
+#include "cuda/wgmma/instructions.h"
+#include "cuda/wgmma/layout.h"
+#include "cuda/wgmma/strays.h"
+
+namespace tilegemm::detail {
+
+template <class Layout, class Program>
+class WgmmaConsumer {
+  using Sum = typename Layout::Sum;
+  using Sums = typename Layout::Sums;
+  static constexpr int kFragment = Layout::kBlockN / 2;
+  static constexpr int kTileThreads = Layout::kTileWarps * arch::kWaveSize;
+
+ public:
+  TILEGEMM_DEVICE WgmmaConsumer(const WgmmaParams& params, uint32_t warp, ClusterPlace place)
+      : launch_(params.launch),
+        place_(place),
+        warp_(warp),
+        consumer_(warp / kWarpgroupWarps),
+        first_row_(Layout::kPingpong ? 0 : consumer_ * Layout::kWaveM),
+        epilogue_(params, warp, warp_row()) {
+    // Lane r tells block r of the cluster that a stage is free, if that block loads into it.
+    const int lane = sm90::fresh_lane_index();
+    releases_ = (place.blocks_in_row(launch_) | place.blocks_in_column(launch_)) >> lane & 1;
+    first_empty_ = sm90::address_in_block(Layout::empty(0).address, releases_ ? lane : 0);
+
+    // The blocks of a cluster that splits K share the warps' rows among them. Warps that have one
+    // scheduler go to different blocks.
+    const uint32_t turn = warp % kWarpgroupWarps * Layout::kConsumers + consumer_;
+    finishes_rows_ =
+        Layout::kPingpong || launch_.cluster_k == 1 || turn % launch_.cluster_k == place.k;
+  }
+
+  TILEGEMM_DEVICE void run() {
+    Sums sums = {};  // Out here, or ptxas keeps a second set for the first wgmma to overwrite.
+    typename Layout::Slot slot;
+    uint32_t count = 0;
+    // While the first stage is on its way, a rehearsal of the epilogue fetches its instructions and
+    // arguments. They must be the very same ones, so it is a turn of this loop.
+    for (bool rehearses = epilogue_.can_rehearse();; rehearses = false) {
+      const Task& task = Layout::await_task(slot);
+      const int steps = sm90::uniform(task.steps);
+      if (steps == kNoMoreTasks) break;
+
+      if (Layout::kPingpong && count % 2 != consumer_ && !rehearses) {
+        position_.skip(steps);
+      } else {
+        if (!rehearses) prepare(task, steps, count, sums);
+        if (finishes_rows_) epilogue_.finish(task, Layout::vector(count), sums, rehearses);
+      }
+      if (rehearses) continue;
+      Layout::finish_task(slot);
+      ++count, slot.advance();
+    }
+    // Shared memory must last until TMA and the cluster have read it.
+    epilogue_.drain();
+    if (!Layout::kPingpong && launch_.cluster_k > 1) sm90::wait_for_cluster();
+  }
+
+ private:
+  // All that the epilogue needs: its inputs, the sums and the staged vector.
+  TILEGEMM_DEVICE void prepare(const Task& task, int steps, uint32_t count, Sums& sums) {
+    arch::wait_for_prior_kernel();
+    if (finishes_rows_) epilogue_.prefetch_inputs(task);
+    if (Layout::kPingpong && count > 0) Layout::turn(consumer_).wait((count - 1) / 2 % 2);
+    multiply(task, steps, sums);
+    if (!Layout::kPingpong && launch_.cluster_k > 1) add_up_splits(task, sums);
+    if (Layout::stages_vector(launch_)) Layout::vector_ready(count).wait(count / 2 % 2);
+  }
+
+  TILEGEMM_DEVICE void multiply(const Task& task, int steps, Sums& sums) {
+    // An empty tile's sums are zero. Here that costs every tile a select for each sum, so large
+    // ones wait until after the loop. With a rehearsal, ptxas would then serialise the wgmmas.
+    if (Layout::kPromotes || (Layout::kRehearses && steps == 0)) sums = {};
+    // A warpgroup whose rows are all outside leaves the tensor cores to the others.
+    const bool idles =
+        sm90::uniform(task.rows) <= first_row_ && launch_.groups.axis != Groups::Axis::kDepth;
+    if (idles) {
+      pass_stages(steps);
+    } else {
+      with_form<0>(Layout::form_of(launch_.a.type, launch_.b.type), [&](auto form) {
+        with_majors<Layout>(launch_, [&](auto a_major, auto b_major) {
+          main_loop<decltype(form)::value, a_major(), b_major()>(task, steps, sums);
+        });
+      });
+    }
+    if (Layout::kPingpong && sm90::elect_one()) Layout::turn(1 - consumer_).arrive();
+
+    // After the loops have joined: inside them, the compiler would give each its own accumulators.
+    if constexpr (!Layout::kPromotes) {
+      sm90::wait_for_wgmma<0>();
+      sm90::pin(sums);
+      if (steps > 0 && !idles) release(position_.previous());
+      if (!Layout::kRehearses && steps == 0) {
+        sums = {};
+        arch::sync_wave();  // Keeps the branch.
+      }
+    }
+  }
+
+  TILEGEMM_DEVICE void pass_stages(int steps) {
+    TILEGEMM_NO_UNROLL
+    for (int step = 0; step < steps; ++step, position_.advance()) {
+      Layout::full(position_.index).wait(position_.phase);
+      arch::sync_wave();
+      release(position_.index);
+    }
+  }
+
+  template <int kForm, Major kAMajor, Major kBMajor>
+  TILEGEMM_DEVICE void main_loop(const Task& task, int steps, Sums& sums) {
+    if constexpr (Layout::kSplits) {
+      SplitInstructions<Layout, kAMajor, kBMajor> instructions(warp_row(), launch_);
+      promoting_loop(instructions, steps, sums);
+      instructions.flag_large_rows(task);
+    } else {
+      PlainInstructions<Layout, kForm, kAMajor, kBMajor> instructions(first_row_);
+      if constexpr (Layout::kPromotes) {
+        promoting_loop(instructions, steps, sums);
+      } else {
+        chained_loop<kAMajor, kBMajor>(instructions, task, steps, sums);
+      }
+    }
+  }
+
+  TILEGEMM_DEVICE int warp_row() const { return first_row_ + warp_ % kWarpgroupWarps * kSlabRows; }
+
+  // Keeps one stage's instructions in flight while it issues the next one's.
+  template <Major kAMajor, Major kBMajor, class Instructions>
+  TILEGEMM_DEVICE void chained_loop(const Instructions& instructions, const Task& task, int steps,
+                                    Sums& sums) {
+    constexpr bool kCanEndGroup = kAMajor == Major::kMN && kBMajor == Major::kMN;
+    const bool is_cut = kCanEndGroup && launch_.groups.axis == Groups::Axis::kDepth;
+    const int cut_step = is_cut ? steps - 1 : -1;
+    const StrayLines<Layout, Side::kA, kAMajor> a(launch_, task);
+    const StrayLines<Layout, Side::kB, kBMajor> b(launch_, task);
+    uint32_t previous = 0;
+    TILEGEMM_NO_UNROLL
+    for (int step = 0; step < steps; ++step, position_.advance()) {
+      Layout::full(position_.index).wait(position_.phase);
+      if (kCanEndGroup && step == cut_step) clear_past_group(task);
+      if constexpr (Layout::kRealigns) {
+        if (launch_.a_strays || launch_.b_strays) realign(a, b);
+      }
+      sm90::fence_wgmma();
+      TILEGEMM_UNROLL
+      for (int repeat = 0; repeat < Layout::kRepeats; ++repeat) {
+        instructions.issue(&sums[repeat * kFragment], position_.index, repeat, step > 0);
+      }
+      sm90::commit_wgmma();
+      sm90::wait_for_wgmma<1>();
+      release(previous, step > 0);
+      previous = position_.index;
+    }
+  }
+
+  // Tensor cores truncate as they add. So each stage is summed apart, and added in float32.
+  template <class Instructions>
+  TILEGEMM_DEVICE void promoting_loop(Instructions& instructions, int steps, Sums& sums) {
+    TILEGEMM_NO_UNROLL
+    for (int step = 0; step < steps; ++step, position_.advance()) {
+      Layout::full(position_.index).wait(position_.phase);
+      TILEGEMM_UNROLL
+      for (int repeat = 0; repeat < Layout::kRepeats; ++repeat) {
+        Array<float, kFragment> part;
+        if constexpr (Layout::kSplits) instructions.split_a(position_.index);
+        sm90::fence_wgmma();
+        instructions.issue(&part[0], position_.index, repeat, false);
+        sm90::commit_wgmma();
+        sm90::wait_for_wgmma<0>();
+        sm90::pin(part);
+        if (repeat + 1 == Layout::kRepeats) release(position_.index);
+        TILEGEMM_UNROLL
+        for (int i = 0; i < kFragment; ++i) sums[repeat * kFragment + i] += part[i];
+      }
+    }
+  }
+
+  TILEGEMM_DEVICE void release(uint32_t stage, bool was_read = true) const {
+    sm90::arrive_in_cluster_if(releases_ && was_read, first_empty_ + 8 * stage);
+  }
+
+  // A group's last stage runs on into the next group's rows of K. Both operands are cleared there,
+  // since zero times a neighbour's NaN would still spoil the sum.
+  TILEGEMM_DEVICE void clear_past_group(const Task& task) const {
+    const int kept = uint32_t(task.depth) % Layout::kBlockK;
+    if (kept == 0) return;
+    const int thread = thread_in_tile();
+    const auto clear = [&]<class Operand>(Operand) {
+      char* const first_box =
+          arch::shared_memory() + position_.index * Layout::kStageBytes + Operand::kOffset;
+      TILEGEMM_NO_UNROLL
+      for (int byte = kept * Operand::template kLineBytes<Major::kMN> + 16 * thread;
+           byte < Operand::kSpanBytes; byte += 16 * kTileThreads) {
+        TILEGEMM_UNROLL
+        for (int box = 0; box < Operand::kSpans; ++box) {
+          *reinterpret_cast<Vector<int, 4>*>(first_box + box * Operand::kSpanBytes + byte) = {};
+        }
+      }
+    };
+    clear(typename Layout::A{});
+    clear(typename Layout::B{});
+    publish_stage();
+  }
+
+  TILEGEMM_DEVICE void realign(const auto& a, const auto& b) const {
+    if (launch_.a_strays) a.template realign<kTileThreads>(position_.index, thread_in_tile());
+    if (launch_.b_strays) b.template realign<kTileThreads>(position_.index, thread_in_tile());
+    publish_stage();
+  }
+
+  TILEGEMM_DEVICE int thread_in_tile() const {
+    return warp_ % Layout::kTileWarps * arch::kWaveSize + sm90::fresh_lane_index();
+  }
+
+  // After the tile's threads have written to a stage, and before wgmma reads it.
+  TILEGEMM_DEVICE void publish_stage() const {
+    sm90::fence_shared_writes();
+    sm90::sync_threads(Layout::kPingpong ? 1 + consumer_ : 1, kTileThreads);
+  }
+
+  // The cluster's blocks have each summed a part of K. They lay their sums out where the stages
+  // were, and each gathers the rows that it finishes.
+  TILEGEMM_DEVICE void add_up_splits(const Task& task, Sums& sums) const {
+    constexpr int kLoadsAtOnce = Layout::kConsumerRegisters < 200 ? 24 : 64;
+    constexpr int kWarpBytes = sizeof(Sums) * arch::kWaveSize;
+    static_assert(Layout::kTileWarps * kWarpBytes <= Layout::kSlabsOffset || Layout::kPingpong);
+    const int offset = warp_ * kWarpBytes + 16 * sm90::fresh_lane_index();
+    sm90::sync_threads(1, kTileThreads);
+    TILEGEMM_UNROLL
+    for (int i = 0; i < Sums::kSize; i += 4) {
+      *reinterpret_cast<Vector<Sum, 4>*>(arch::shared_memory() + offset + 128 * i) = {
+          sums[i], sums[i + 1], sums[i + 2], sums[i + 3]};
+    }
+    sm90::publish_shared_to_cluster();
+    sm90::arrive_at_cluster();
+    sm90::wait_for_cluster();
+
+    if (finishes_rows_) {
+      TILEGEMM_NO_UNROLL
+      for (int distance = 1; distance < launch_.cluster_k; ++distance) {
+        const int split =
+            place_.k + distance - (place_.k + distance < launch_.cluster_k ? 0 : launch_.cluster_k);
+        const uint32_t theirs =
+            sm90::address_in_block(Layout::address(offset), place_.rank_of_split(launch_, split));
+        TILEGEMM_UNROLL
+        for (int i = 0; i < Sums::kSize; i += 4) {
+          if (i > 0 &&
+              i % kLoadsAtOnce == 0) {  // Or the compiler starts more loads than it has room for.
+            sm90::pin(sums);
+            if (i >= Layout::needed_sums(task.columns)) break;
+          }
+          const auto part = bit_cast<Array<Sum, 4>>(sm90::load_from_cluster(theirs + 128 * i));
+          TILEGEMM_UNROLL
+          for (int j = 0; j < 4; ++j) sums[i + j] = multiply_add(Sum{1}, part[j], sums[i + j]);
+        }
+      }
+    }
+    sm90::arrive_at_cluster();
+  }
+
+  // Calls body with `form` as a constant.
+  template <int kForm, class Body>
+  static TILEGEMM_DEVICE void with_form(int form, Body body) {
+    if constexpr (kForm + 1 < Layout::kForms) {
+      if (form != kForm) return with_form<kForm + 1>(form, body);
+    }
+    body(std::integral_constant<int, kForm>{});
+  }
+
+  const Launch& launch_;
+  const ClusterPlace place_;
+  const uint32_t warp_;
+  const uint32_t consumer_;
+  const int first_row_;  // Of the warpgroup, in the tile.
+  WgmmaEpilogue<Layout, Program> epilogue_;
+  typename Layout::Position position_;
+  bool finishes_rows_;
+  bool releases_;
+  uint32_t first_empty_;
+};
+
+}  // namespace tilegemm::detail

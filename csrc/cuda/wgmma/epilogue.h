@@ -1,0 +1,118 @@
+// The way out of the wgmma kernel: one warp runs the program over its share of a tile.
+//
+// A program takes 64 columns at a time, in a loop. TMA then stores beside the arithmetic, and the
+// code is short enough for the instruction cache, and quick to compile.
+#pragma once
+
+#include "cuda/wgmma/slab_patch.h"
+#include "epilogue/formula.h"
+
+namespace tilegemm::detail {
+
+template <class Layout, class Program>
+class WgmmaEpilogue {
+  using Sums = typename Layout::Sums;
+  static constexpr int kProducts = Program::kProducts;
+  static constexpr int kPatchColumns = smaller(64, int{Layout::kTileN});
+  static constexpr int kAcross = ceil_div(Layout::kTileN, kPatchColumns);
+  static constexpr int kPatches = Layout::kRepeats * kAcross;
+  using Values = Array<typename Layout::Sum, kPatchColumns / 2>;
+
+ public:
+  TILEGEMM_DEVICE WgmmaEpilogue(const WgmmaParams& params, int warp, int first_row)
+      : params_(params), first_row_(first_row), writer_(params, warp) {}
+
+  // Before the main loop, so that the L2 cache has the inputs when it ends.
+  TILEGEMM_DEVICE void prefetch_inputs(const Task& task) const {
+    if (params_.streamed_inputs == 0) return;
+    const WarpShare share = WarpShare::of(task, first_row_);
+    const int lane = sm90::fresh_lane_index();
+    TILEGEMM_NO_UNROLL
+    for (int slot = 0; params_.streamed_inputs >> slot; ++slot) {
+      if (!(params_.streamed_inputs >> slot & 1)) continue;
+      const Matrix& input = params_.launch.epilogue.inputs[slot];
+      const int size = size_of(input.type);
+      TILEGEMM_NO_UNROLL
+      for (int row = lane / 2; row < smaller(share.rows, int{Layout::kWaveM});
+           row += kInstructionM) {
+        const char* line =
+            static_cast<const char*>(input.data) + share.offset_in(input, {row, 0}) * size;
+        TILEGEMM_NO_UNROLL
+        for (int byte = lane % 2 * kPrefetchBytes; byte < share.columns * size;
+             byte += 2 * kPrefetchBytes) {
+          arch::prefetch_to_l2(line + byte);
+        }
+      }
+    }
+  }
+
+  TILEGEMM_DEVICE bool can_rehearse() const { return Layout::kRehearses && params_.only_rounds; }
+
+  TILEGEMM_DEVICE void finish(const Task& task, const float* staged, Sums& sums, bool rehearses) {
+    WarpShare share = WarpShare::of(task, first_row_);
+    if (share.rows <= 0 || share.columns <= 0) return;
+    if constexpr (Layout::kHasRounding) {
+      if (params_.only_rounds) {
+        if (rehearses) share.split = params_.launch.splits;  // Past the end: TMA stores nothing.
+        using Short = Rounding<HalfTypes, 8, Form::kVector, Form::kAlignedLines>;
+        auto patch = make_patch<Short, PatchShape<Layout::kBlockN, Layout::kRepeats>>(
+            share, &sums, staged, rehearses);
+        return Short::run(patch);
+      }
+    }
+
+    Values products[kProducts];
+    auto patch = make_patch<Program, PatchShape<kPatchColumns, 1>>(share, products, staged,
+                                                                   sm90::uniform(task.blank));
+    take<0>(products, sums, 0);
+    TILEGEMM_NO_UNROLL
+    for (uint32_t index = 0;;) {
+      patch.at = {int(index / kAcross) * kInstructionM, int(index % kAcross) * kPatchColumns};
+      if (patch.rows() > 0 && patch.columns() > 0) Program::run(patch);
+      if (++index == kPatches) break;
+      take<smaller(1, kPatches - 1)>(products, sums, index);
+    }
+    // The next tile's first wgmma seems to read the sums. These gave their registers to the patch.
+    TILEGEMM_UNROLL
+    for (int i = 0; i < kProducts * Values::kSize; ++i) {
+      sums[i / Values::kSize * Layout::kTileN / 2 + i % Values::kSize] = 0;
+    }
+  }
+
+  TILEGEMM_DEVICE void drain() const { sm90::wait_for_store_reads<0>(); }
+
+ private:
+  template <class Chosen, class Shape, class Products>
+  TILEGEMM_DEVICE SlabPatch<Layout, Chosen, Shape> make_patch(const WarpShare& share,
+                                                              Products* products,
+                                                              const float* staged, bool blank) {
+    return {params_, params_.launch.epilogue, writer_, share, products, staged, first_row_, blank};
+  }
+
+  // Moves the sums of patch `index`, which is kFirst or a later one, to where the program works.
+  template <uint32_t kFirst>
+  static TILEGEMM_DEVICE void take(Values (&products)[kProducts], const Sums& sums,
+                                   uint32_t index) {
+    if constexpr (kFirst + 1 < kPatches) {
+      if (index != kFirst) return take<kFirst + 1>(products, sums, index);
+    }
+    constexpr int kColumn = kFirst % kAcross * kPatchColumns;
+    TILEGEMM_UNROLL
+    for (int product = 0; product < kProducts; ++product) {
+      const int first =
+          (kFirst / kAcross * Layout::kBlockN + product * Layout::kTileN + kColumn) / 2;
+      TILEGEMM_UNROLL
+      for (int i = 0; i < Values::kSize; ++i) {
+        products[product][i] = kColumn + 2 * i < Layout::kTileN ? sums[first + i] : 0;
+      }
+    }
+    if (kFirst > 0)
+      arch::sync_wave();  // Keeps the branch: selecting among all the patches is longer.
+  }
+
+  const WgmmaParams& params_;
+  const int first_row_;  // Of the warp, in the tile.
+  WgmmaWriter<Layout> writer_;
+};
+
+}  // namespace tilegemm::detail

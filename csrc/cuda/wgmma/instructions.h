@@ -1,0 +1,133 @@
+// The instructions that multiply one stage, for one pair of operand types and orders.
+#pragma once
+
+#include "cuda/arch/wgmma.h"
+#include "cuda/wgmma/layout.h"
+#include "epilogue/run.h"
+#include "kernels/schedule.h"
+#include "kernels/split.h"
+
+namespace tilegemm::detail {
+
+inline constexpr int kInstructionKBytes = 32;
+
+// An operand that wgmma reads from the stages.
+template <class Layout, class Operand, Major kMajor>
+class SharedOperand {
+  static constexpr bool kAlongK = kMajor == Major::kK;
+  static constexpr int kLineBytes = Operand::template kLineBytes<kMajor>;
+
+ public:
+  TILEGEMM_DEVICE explicit SharedOperand(int first_row)
+      : first_(
+            sm90::Descriptor::at(Layout::address(Operand::kOffset + first_row * Operand::kRowBytes),
+                                 kLineBytes, kAlongK ? 0 : Operand::kSpanBytes)) {
+    // As an opaque value, the compiler keeps it rather than rebuild it at every step.
+    first_.low = sm90::uniform(first_.low);
+  }
+
+  // For instruction `k` of a stage, `rows` rows further on.
+  TILEGEMM_DEVICE uint64_t descriptor(uint32_t stage, int k, int rows = 0, int plane = 0) const {
+    const int bytes = k * (kAlongK ? kInstructionKBytes : 16 * kLineBytes) +
+                      rows * Operand::kRowBytes + plane * Operand::kPlaneBytes;
+    return (first_.plus(stage, Layout::kStageBytes) + bytes).bits();
+  }
+
+ private:
+  sm90::Descriptor first_;
+};
+
+// kForm numbers the tile's pairs of operand types.
+template <class Layout, int kForm, Major kAMajor, Major kBMajor>
+class PlainInstructions {
+ public:
+  TILEGEMM_DEVICE explicit PlainInstructions(int first_row) : a_(first_row), b_(0) {}
+
+  // fragment = or += the `repeat`th 64 rows of a, times b.
+  TILEGEMM_DEVICE void issue(typename Layout::Sum* fragment, uint32_t stage, int repeat,
+                             bool accumulate) const {
+    TILEGEMM_UNROLL
+    for (int k = 0; k < Layout::B::kRowBytes / kInstructionKBytes; ++k, accumulate = true) {
+      Layout::template wgmma<kForm, kAMajor == Major::kMN, kBMajor == Major::kMN>(
+          fragment, a_.descriptor(stage, k, repeat * kInstructionM), b_.descriptor(stage, k),
+          accumulate);
+    }
+  }
+
+ private:
+  SharedOperand<Layout, typename Layout::A, kAMajor> a_;
+  SharedOperand<Layout, typename Layout::B, kBMajor> b_;
+};
+
+// Split float32. wgmma takes a from registers, so a warp splits its rows on their way there, while
+// the other warpgroup has the tensor cores. That saves packing a, and half its shared-memory reads.
+template <class Layout, Major kAMajor, Major kBMajor>
+class SplitInstructions {
+  using A = typename Layout::A;
+  static constexpr int kSquares = Layout::kBlockK / 16;
+  static_assert(Layout::kRepeats == 1 && A::template kLineBytes<kAMajor> == 128);
+
+ public:
+  TILEGEMM_DEVICE SplitInstructions(int warp_row, const Launch& launch)
+      : flags_(launch.a_flags), b_(0), lane_(sm90::fresh_lane_index()), warp_row_(warp_row) {}
+
+  TILEGEMM_DEVICE void split_a(uint32_t stage) {
+    const char* a = arch::shared_memory() + stage * Layout::kStageBytes;
+    TILEGEMM_UNROLL
+    for (int square = 0; square < kSquares; ++square) {
+      Array<float, 8> values;
+      TILEGEMM_UNROLL
+      for (int i = 0; i < 8; i += 2) {
+        const int row = warp_row_ + row_in_square(lane_, i),
+                  k = 16 * square + column_in_square(lane_, i);
+        if constexpr (kAMajor == Major::kK) {
+          const auto pair = *reinterpret_cast<const Vector<float, 2>*>(a + offset_of(row, k));
+          values[i] = pair.elements[0], values[i + 1] = pair.elements[1];
+        } else {
+          const char* span = a + row / A::kSpan * A::kSpanBytes;
+          values[i] = *reinterpret_cast<const float*>(span + offset_of(k, row % A::kSpan));
+          values[i + 1] = *reinterpret_cast<const float*>(span + offset_of(k + 1, row % A::kSpan));
+        }
+        is_large_[i / 2 % 2] |= !flags_.admits(values[i]) | !flags_.admits(values[i + 1]);
+      }
+      parts_[square] = bit_cast<Parts>(split_into_parts(values));
+    }
+  }
+
+  TILEGEMM_DEVICE void issue(float* fragment, uint32_t stage, int, bool accumulate) const {
+    // Which parts of a and of b meet, the smallest products first.
+    constexpr int kTerms[][2] = {{2, 0}, {0, 2}, {1, 1}, {1, 0}, {0, 1}, {0, 0}};
+    TILEGEMM_UNROLL
+    for (int term = 0; term < 6; ++term) {
+      TILEGEMM_UNROLL
+      for (int square = 0; square < kSquares; ++square, accumulate = true) {
+        Layout::template wgmma<0, false, kBMajor == Major::kMN>(
+            fragment, parts_[square][kTerms[term][0]],
+            b_.descriptor(stage, square, 0, kTerms[term][1]), accumulate);
+      }
+    }
+  }
+
+  TILEGEMM_DEVICE void flag_large_rows(const Task& task) const {
+    TILEGEMM_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const int row = warp_row_ + row_in_square(lane_, 2 * half);
+      if (is_large_[half] && row < task.rows) flags_.raise(task, task.row + row, 0);
+    }
+  }
+
+ private:
+  using Parts = Array<Array<uint32_t, 4>, 3>;
+
+  static TILEGEMM_DEVICE uint32_t offset_of(uint32_t line, uint32_t index) {
+    return swizzled<128>(line * 128 + index * 4);
+  }
+
+  const SplitFlags& flags_;
+  SharedOperand<Layout, typename Layout::B, kBMajor> b_;
+  const int lane_, warp_row_;
+  Parts parts_[kSquares];
+  bool is_large_[2] = {};
+};
+
+}  // namespace tilegemm::detail

@@ -1,0 +1,121 @@
+// gemm's own program, which comes with the build and switches its steps on and off at run time:
+//   d = activation(alpha * a_scale * b_scale * sum + beta * c + bias)
+//
+// Every step is an explicit multiply_add, which the compiler can't fuse with the next one: all
+// kernels then round alike.
+#pragma once
+
+#include <type_traits>
+
+#include "epilogue/program.h"
+#include "tile/transforms.h"
+
+namespace tilegemm::detail {
+
+template <class Value>
+TILEGEMM_DEVICE Value plus(Value x, Value y) {
+  if constexpr (kIsComplex<Value>) {
+    return x + y;
+  } else {
+    return multiply_add(Value{1}, y, x);
+  }
+}
+
+template <class Types = UsualTypes>
+struct Formula : ProgramBase {
+  static constexpr int kStagedSlot = slot::kBias;
+  static constexpr bool kHasAnyOrder = true;
+
+  template <class Patch>
+  static TILEGEMM_DEVICE void run(Patch& patch) {
+    using Sum = typename Patch::Sum;
+    if constexpr (std::is_integral_v<Sum>) {
+      if (patch.epilogue.outputs[slot::kD].type != DType::kInt32) return run_as<float>(patch);
+    }
+    run_as<Sum>(patch);
+  }
+
+  template <class T, class Patch>
+  static TILEGEMM_DEVICE void run_as(Patch& patch) {
+    const Epilogue& epilogue = patch.epilogue;
+    auto&& values = patch.sums(T{}, 0);
+    if (!patch.blank) {
+      if (!is_one(epilogue.numbers[slot::kAlpha])) [[unlikely]] {
+        const T alpha = value_of<T>(epilogue.numbers[slot::kAlpha]);
+        TILEGEMM_UNROLL
+        for (int i = 0; i < Patch::kCount; ++i) values[i] = multiply_add(alpha, values[i], T{});
+      }
+      if constexpr (std::is_floating_point_v<T>) scale(patch, values);
+      if (epilogue.inputs[slot::kC].data) [[unlikely]]
+        add_c(patch, values);
+      if (epilogue.inputs[slot::kBias].data) {
+        patch.read(Slot<Types, Form::kVector, true>{slot::kBias}, values,
+                   [](T value, T term) { return plus(value, term); });
+      }
+    }
+
+    // A loop, so that the two outputs share one copy of the store code.
+    static_assert(slot::kD == 0 && slot::kPreActivation == 1);
+    TILEGEMM_NO_UNROLL
+    for (int output = epilogue.outputs[slot::kPreActivation].data ? 1 : 0; output >= 0; --output) {
+      if constexpr (!std::is_integral_v<T>) {
+        if (output == slot::kD && !patch.blank && epilogue.activation != Transform::kNone) {
+          apply(epilogue.activation, values, patch.needed_values());
+        }
+      }
+      patch.write(Slot<Types, Form::kAny>{output}, values);
+    }
+  }
+
+  template <class Patch, class T>
+  static TILEGEMM_DEVICE void scale(Patch& patch, Array<T, Patch::kCount>& values) {
+    const Matrix* inputs = patch.epilogue.inputs;
+    if (!inputs[slot::kAScale].data && !inputs[slot::kBScale].data) [[likely]]
+      return;
+    TILEGEMM_NO_UNROLL
+    for (int index = slot::kAScale; index <= slot::kBScale; ++index) {
+      if (!inputs[index].data) continue;
+      patch.read(Slot<float, Form::kVector>{index}, values,
+                 [](T value, T factor) { return multiply_add(factor, value, T{}); });
+    }
+  }
+
+  template <class Patch, class T>
+  static TILEGEMM_DEVICE void add_c(Patch& patch, Array<T, Patch::kCount>& values) {
+    const T beta = value_of<T>(patch.epilogue.numbers[slot::kBeta]);
+    patch.read(Slot<Types, Form::kAny>{slot::kC}, values, [beta](T value, T term) {
+      // A complex product with 1 + 0i would turn an infinite part into NaN.
+      if constexpr (kIsComplex<T>) {
+        if (beta == T{1, 0}) return value + term;
+      }
+      return multiply_add(beta, term, value);
+    });
+  }
+};
+
+// The formula where it only adds a bias and rounds, as in most calls. With so little to do, and
+// with d's form known, it takes a tenth of the instructions.
+template <class Stored, int kRunLength, Form kBiasForm = Form::kPerColumn,
+          Form kOutputForm = Form::kAligned>
+struct Rounding : ProgramBase {
+  static constexpr int kRun = kRunLength;
+  static constexpr bool kIsShort = true;
+
+  template <class Patch>
+  static TILEGEMM_DEVICE void run(Patch& patch) {
+    using Sum = typename Patch::Sum;
+    auto&& values = patch.sums(Sum{}, 0);
+    if constexpr (kBiasForm != Form::kAbsent) {
+      if (patch.epilogue.inputs[slot::kBias].data && !patch.blank) {
+        patch.read(Slot<UsualTypes, kBiasForm, true>{slot::kBias}, values,
+                   [](Sum value, Sum term) { return plus(value, term); });
+      }
+    }
+    patch.write(Slot<Stored, kOutputForm>{slot::kD}, values);
+  }
+};
+
+template <class Program>
+inline constexpr bool kIsFormula = std::is_same_v<Program, Formula<>>;
+
+}  // namespace tilegemm::detail

@@ -1,0 +1,167 @@
+// The arguments of the GEMM kernels. Plain data, which a run-time compiler can read too.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+
+#include "epilogue/slots.h"
+#include "kernels/divisor.h"
+
+namespace tilegemm::detail {
+
+inline constexpr int kSectorBytes = 32;  // The least that the L2 cache moves.
+
+// Two levels cover broadcasting and permuted attention heads. The binding loops over any more.
+struct Batch {
+  int64_t outer = 1;
+  int64_t inner = 1;
+
+  constexpr int64_t count() const { return outer * inner; }
+};
+
+// Groups cut one axis at ends that only the device reads. A matrix that has one slice per group
+// steps by its `inner_stride`, and the batch is 1 x 1.
+struct Groups {
+  enum class Axis : uint8_t {
+    kNone,
+    kRows,   // b has a slice per group, and so may inputs and reductions of columns.
+    kDepth,  // d has a slice per group.
+  };
+  Axis axis = Axis::kNone;
+  DType type = DType::kInt32;
+  bool fills_rest = true;  // Rows past the last end become zero, or else are left alone.
+  const void* ends = nullptr;
+  int64_t stride = 1;
+  int64_t count = 0;
+  int64_t first_row = 0;  // Of a slice of the problem. The ends count from the whole one's start.
+
+  TILEGEMM_HOST_DEVICE int64_t end_of(int64_t group) const {
+    return type == DType::kInt32 ? static_cast<const int32_t*>(ends)[group * stride]
+                                 : static_cast<const int64_t*>(ends)[group * stride];
+  }
+};
+
+// How a tile multiplies float32. Every other type is kNative.
+enum class Math : uint8_t { kNative, kTf32, kSplit };
+
+// Which axis of an operand is contiguous: K, or the operand's other one (M for a, N for b).
+enum class Major : uint8_t { kK, kMN };
+
+// Split float32 values are scaled by this first, which makes every bit of the smallest subnormal a
+// normal bfloat16. So only large values are out of the three parts' reach.
+inline constexpr double kSplitScale = 1 << 24;
+
+// Marks the rows of an operand that hold such a value, or an infinity or a NaN.
+struct SplitFlags {
+  Matrix bytes;  // Shaped like the operand, but broadcast along K.
+  int8_t* any = nullptr;
+  float limit = 0;
+
+  TILEGEMM_HOST_DEVICE bool admits(float value) const { return ::fabsf(value) < limit; }
+
+  template <class Item>
+  TILEGEMM_HOST_DEVICE int8_t& at(const Item& item, int64_t row, int64_t column) const {
+    return static_cast<int8_t*>(
+        bytes.data)[item.outer * bytes.outer_stride + item.inner * bytes.inner_stride +
+                    row * bytes.row_stride + column * bytes.column_stride];
+  }
+
+  template <class Item>
+  TILEGEMM_HOST_DEVICE void raise(const Item& item, int64_t row, int64_t column) const {
+    at(item, row, column) = *any = 1;
+  }
+};
+
+// How a dense launch numbers its work items: by tile, then split, then matrix. A cluster's blocks
+// have one item between them.
+struct ItemOrder {
+  uint32_t items = 1;
+  Divisor tiles, splits, inner;
+  // Tiles are walked in bands, of rows or else of columns, so that those in flight form a compact
+  // patch. Consecutive tiles cross the band.
+  bool bands_of_columns = false;
+  Divisor band, last_band;  // Their widths.
+  Divisor band_tiles;
+};
+
+// One GEMM kernel's work. a and b are of a type that the tile lists, with no bit or transform left.
+//
+// The fma and small families take any strides and alignment. For the others, the major axis has
+// stride 1, and the base and every other stride are multiples of 16 bytes. Extents are arbitrary,
+// so a row may end inside a 16-byte chunk: what follows it is neither ours nor surely mapped.
+struct Launch {
+  int64_t m = 0;  // m, n and the batch are not empty; k may be 0.
+  int64_t n = 0;
+  int64_t k = 0;
+  Batch batch;
+  Matrix a;
+  Matrix b;
+  void* second_b = nullptr;  // Of a pair, which share their strides.
+  Major a_major = Major::kK;
+  Major b_major = Major::kK;
+  bool a_strays = false;  // For a tile that realigns: the lines may start anywhere.
+  bool b_strays = false;
+  bool a_padded = false;  // Zeros follow each line, to the end of its last sector.
+  bool b_padded = false;
+  Groups groups;  // Along the depth, both operands are Major::kMN.
+
+  // Split s sums K from s * split_depth on, into d moved by s * split_stride elements.
+  int64_t splits = 1;
+  int64_t split_depth = 0;  // A multiple of the tile's block_k.
+  int64_t split_stride = 0;
+
+  // Math::kSplit: an operand is three bfloat16 planes, this many elements apart. A wgmma tile takes
+  // a as it is, and flags its rows.
+  int64_t a_plane_stride = 0;
+  int64_t b_plane_stride = 0;
+  SplitFlags a_flags;
+
+  int64_t blocks = 1;    // The grid. Blocks take work items until none is left.
+  uint32_t tiles_m = 1;  // Per matrix. A cluster's tiles count as one.
+  uint32_t tiles_n = 1;
+  ItemOrder order;
+  int cluster_m = 1;
+  int cluster_n = 1;
+  int cluster_k = 1;  // If not 1, it equals `splits`, and a cluster adds up its own partial sums.
+
+  // Start only once the GPU is empty. Hopper then puts every eight blocks in one group of
+  // multiprocessors, where loads of the same line from the L2 cache are served as one.
+  bool placed = false;
+
+  // The operand is read only once, and is too large to stay in the L2 cache.
+  bool streams_a = false;
+  bool streams_b = false;
+
+  // If the formula only adds a bias to each row and rounds: the whole_run() of d. Otherwise 0.
+  int rounding_run = 0;
+  uint32_t reduced_outputs = 0;  // A bit for each slot that holds a reduction's partials.
+  Epilogue epilogue;
+};
+
+// The small family has an order of its own.
+struct SmallLaunch {
+  Launch launch;
+  int matrices = 1, rows = 1, columns = 1;  // How a block's threads spread, in SmallByThreads.
+  uint32_t chunks;                          // Work items along the inner batch.
+  uint32_t items;
+};
+
+// The finish kernel's tile.
+inline constexpr int kFinishRows = 32, kFinishColumns = 256, kFinishThreads = 256;
+
+// For a launch whose tiles are counted.
+constexpr ItemOrder order_items(const Launch& launch, uint32_t band,
+                                bool bands_of_columns = false) {
+  const uint32_t tiles = launch.tiles_m * launch.tiles_n, splits = launch.splits / launch.cluster_k;
+  const uint32_t lines = bands_of_columns ? launch.tiles_n : launch.tiles_m;
+  return {.items = uint32_t(tiles * splits * launch.batch.count()),
+          .tiles = tiles,
+          .splits = splits,
+          .inner = uint32_t(launch.batch.inner),
+          .bands_of_columns = bands_of_columns,
+          .band = band,
+          .last_band = (lines - 1) % band + 1,
+          .band_tiles = band * (tiles / lines)};
+}
+
+}  // namespace tilegemm::detail

@@ -1,0 +1,96 @@
+// Loads and starts kernels on NVIDIA GPUs.
+#include "launch/cuda/driver.h"
+#include "launch/runtime.h"
+
+namespace tilegemm::detail {
+namespace {
+
+bool starts_early(const Grid& grid, const Stream& stream) {
+  return !grid.placed && attribute(cudaDevAttrComputeCapabilityMajor, stream.device) >= 9;
+}
+
+void start_built(const KernelHandle& kernel, const Grid& grid, const Stream& stream,
+                 void** arguments) {
+  const uint64_t device_bit = stream.device < 64 ? uint64_t{1} << stream.device : 0;
+  if (!(kernel.prepared.load(std::memory_order_acquire) & device_bit)) {
+    check(cudaFuncSetAttribute(kernel.entry, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               kernel.shared_bytes),
+          "reserving shared memory");
+    kernel.prepared.fetch_or(device_bit, std::memory_order_release);
+  }
+
+  cudaLaunchAttribute attributes[2] = {};
+  unsigned count = 0;
+  if (starts_early(grid, stream)) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (grid.cluster > 1) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {unsigned(grid.cluster), 1, 1};
+  }
+  const cudaLaunchConfig_t config = {
+      .gridDim = dim3(grid.blocks),
+      .blockDim = dim3(kernel.threads),
+      .dynamicSmemBytes = size_t(kernel.shared_bytes),
+      .stream = static_cast<cudaStream_t>(stream.handle),
+      .attrs = attributes,
+      .numAttrs = count,
+  };
+  check(cudaLaunchKernelExC(&config, kernel.entry, arguments), "launching a kernel");
+}
+
+// Through the driver: CUDA's runtime takes a kernel that it did not register only from 12.8 on.
+void start_loaded(const KernelHandle& kernel, const Grid& grid, const Stream& stream,
+                  void** arguments) {
+  static const auto launch = TILEGEMM_DRIVER(cuLaunchKernelEx);
+  CUlaunchAttribute attributes[2] = {};
+  CUlaunchConfig config = {unsigned(grid.blocks), 1, 1, unsigned(kernel.threads), 1, 1};
+  config.sharedMemBytes = kernel.shared_bytes;
+  config.hStream = static_cast<CUstream>(stream.handle);
+  config.attrs = attributes;
+  if (starts_early(grid, stream)) {
+    attributes[config.numAttrs].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+    attributes[config.numAttrs++].value.programmaticStreamSerializationAllowed = 1;
+  }
+  if (grid.cluster > 1) {
+    attributes[config.numAttrs].id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+    attributes[config.numAttrs++].value.clusterDim = {unsigned(grid.cluster), 1, 1};
+  }
+  const auto function = static_cast<CUfunction>(const_cast<void*>(kernel.entry));
+  call_driver(stream.device, "launching a program",
+              [&] { return launch(&config, function, arguments, nullptr); });
+}
+
+// Loading is no work for a stream, so it may go on while one is being captured.
+class RelaxedCapture {
+ public:
+  RelaxedCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+  ~RelaxedCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+
+ private:
+  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
+};
+
+}  // namespace
+
+void start(const KernelHandle& kernel, const Grid& grid, const Stream& stream, const void* params) {
+  void* arguments[] = {const_cast<void*>(params)};
+  (kernel.is_loaded ? start_loaded : start_built)(kernel, grid, stream, arguments);
+}
+
+const void* load_entry(const std::string& image, int shared_bytes, int device) {
+  const RelaxedCapture relaxed;
+  CUmodule module;
+  call_driver(device, "loading a program",
+              [&] { return TILEGEMM_DRIVER(cuModuleLoadData)(&module, image.data()); });
+  CUfunction function;
+  check(TILEGEMM_DRIVER(cuModuleGetFunction)(&function, module, "tilegemm_program"),
+        "finding a program's kernel");
+  check(TILEGEMM_DRIVER(cuFuncSetAttribute)(
+            function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes),
+        "reserving shared memory");
+  return function;
+}
+
+}  // namespace tilegemm::detail

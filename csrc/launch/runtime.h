@@ -1,0 +1,54 @@
+// What each vendor's runtime provides: facts about a GPU, and a way to start kernels on it.
+// Failures throw std::runtime_error.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <string>
+
+namespace tilegemm::detail {
+
+inline constexpr int kLargestCluster = 8;
+
+struct Device {
+  std::string architecture;  // "sm_90", "gfx942"
+  int multiprocessors = 0;
+  int shared_bytes = 0;  // The most that one block can have.
+  int64_t l2_bytes = 0;
+  double gigahertz = 0;
+  double gigabytes_per_second = 0;
+  // How many clusters of each size run at once, at one block to a multiprocessor. A cluster stays
+  // within a group of multiprocessors, so the larger sizes leave some idle.
+  int resident_clusters[kLargestCluster + 1] = {};
+};
+
+Device query_device(int device);
+
+struct Stream {
+  int device = 0;  // The caller has made it current.
+  void* handle = nullptr;
+};
+
+struct KernelHandle {
+  const void* entry;
+  int threads;
+  int shared_bytes;
+  bool is_loaded = false;  // By load_entry(), for one device. Otherwise it is part of the library.
+  // A bit for each device on which its limit of shared memory has been raised.
+  mutable std::atomic<uint64_t> prepared = 0;
+};
+
+struct Grid {
+  int64_t blocks;
+  int cluster = 1;
+  bool placed = false;
+};
+
+// From sm_90 on, a kernel that is not placed may start while the stream's previous one still runs,
+// so it must call arch::wait_for_prior_kernel() before it touches global memory.
+void start(const KernelHandle&, const Grid&, const Stream&, const void* params);
+
+// Loads what a run-time compiler made, for good, and finds its kernel, `tilegemm_program`.
+const void* load_entry(const std::string& image, int shared_bytes, int device);
+
+}  // namespace tilegemm::detail

@@ -1,0 +1,72 @@
+// What the planner knows of a tile, and how to launch it.
+#pragma once
+
+#include <span>
+
+#include "kernels/params.h"
+#include "launch/runtime.h"
+
+namespace tilegemm::detail {
+
+enum class Family : uint8_t { kFma, kSmall, kMma, kUnaligned, kWgmma, kMfma, kWmma, kFinish };
+
+struct Tile;
+
+// `compiled` is the tile's kernel for a program. If it is null, the tile's own runs the formula.
+using Launcher = void(const Tile&, const KernelHandle* compiled, const Launch&, const Stream&);
+Launcher launch_blocks, launch_by_orders, launch_by_threads, launch_by_waves, launch_wgmma;
+
+// A row of the table that is generated from the spec. _spec/tile.py explains the abilities.
+struct Tile {
+  const char* name;
+  Family family;
+  const char* architectures;  // Those it was built for, separated by spaces: "sm_80 sm_90".
+  uint32_t types;             // A type_bit for each type of call that it runs.
+  Math math;
+  int block_m;
+  int block_n;
+  int block_k;
+  int stages;
+  int threads;
+  int shared_bytes;
+  int blocks_per_sm;
+
+  int merit;
+  bool takes_any_strides;
+  bool k_major_only;
+  bool loads_chunks;
+  bool loads_pairs;
+  bool realigns;
+  bool mixes_float8;
+  bool splits_a_itself;
+  bool takes_groups;
+  bool splits_k;
+  bool persistent;
+  bool pingpong;
+  int matrices_at_once;
+  int store_run_bytes;
+  int fused_products;
+  int reduced_rows;
+
+  Launcher* launch;
+  const KernelHandle& (*kernel)(int variant);
+};
+
+// Defined by the generated table.
+std::span<const Tile> built_tiles();
+
+// The finish kernel, as a tile with no main loop.
+inline constexpr Tile kFinishTile{.name = "finish",
+                                  .family = Family::kFinish,
+                                  .types = ~0u,
+                                  .block_m = kFinishRows,
+                                  .block_n = kFinishColumns,
+                                  .block_k = 1,
+                                  .threads = kFinishThreads,
+                                  .blocks_per_sm = 1,
+                                  .takes_any_strides = true,
+                                  .takes_groups = true,
+                                  .reduced_rows = kFinishRows,
+                                  .launch = launch_blocks};
+
+}  // namespace tilegemm::detail

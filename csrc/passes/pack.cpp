@@ -1,0 +1,269 @@
+// Makes an awkward operand regular, so that the GEMM kernels need only handle regular ones.
+//
+// A Method says how many threads a pack needs and what each does. Realign and Transpose move bytes
+// at memory speed, Convert does all the rest, and kBlocksPerSm says how few registers each needs.
+#include "epilogue/run.h"
+#include "kernels/chunk.h"
+#include "kernels/schedule.h"
+#include "kernels/split.h"
+#include "launch/built_kernel.h"
+#include "passes/passes.h"
+
+namespace tilegemm::detail {
+namespace {
+
+constexpr int kPackThreads = 256;
+
+TILEGEMM_HOST_DEVICE int64_t padded_columns(const PackJob& pack) {
+  return ((pack.columns - 1) | (kSectorBytes / size_of(pack.target.type) - 1)) + 1;
+}
+
+// Splits a flat index into (matrix, slow, fast). Scratch is bounded, so 32 bits are enough.
+struct Place {
+  uint32_t outer, inner, slow, fast;
+
+  TILEGEMM_DEVICE Place(uint32_t index, const Batch& batch, uint32_t slows, uint32_t fasts) {
+    const uint32_t line = index / fasts, matrix = line / slows;
+    fast = index - line * fasts;
+    slow = line - matrix * slows;
+    outer = matrix / uint32_t(batch.inner);
+    inner = matrix - outer * uint32_t(batch.inner);
+  }
+
+  TILEGEMM_DEVICE int64_t offset_in(const Matrix& matrix) const {
+    return outer * matrix.outer_stride + inner * matrix.inner_stride;
+  }
+};
+
+// Contiguous rows that start anywhere. A thread writes one 16-byte chunk, cut out of the two
+// aligned chunks that hold it.
+struct Realign {
+  static constexpr int kBlocksPerSm = 6;
+
+  static TILEGEMM_HOST_DEVICE int64_t row_chunks(const PackJob& pack) {
+    return padded_columns(pack) * size_of(pack.target.type) / 16;
+  }
+
+  static int64_t threads(const PackJob& pack) {
+    return pack.batch.count() * pack.rows * row_chunks(pack);
+  }
+
+  static TILEGEMM_DEVICE void run(const PackJob& pack, uint32_t index) {
+    const int64_t length = pack.columns * size_of(pack.target.type);
+    const Place place(index, pack.batch, pack.rows, row_chunks(pack));
+    const int64_t start = place.fast * int64_t{16};
+    const auto address = [&](const Matrix& matrix) {
+      const int64_t row = place.offset_in(matrix) + place.slow * matrix.row_stride;
+      return static_cast<uint8_t*>(matrix.data) + row * size_of(matrix.type) + start;
+    };
+    const uint8_t* source = address(pack.source);
+    const int shift = reinterpret_cast<uintptr_t>(source) % 16;
+
+    Chunk chunk{};
+    if (start >= shift && start - shift + 32 <= length) {
+      const Chunk* aligned = reinterpret_cast<const Chunk*>(source - shift);
+      chunk = cut_chunk(aligned[0], aligned[1], shift);
+    } else {  // At the ends of a row, the aligned chunks hold bytes that are not ours to read.
+      TILEGEMM_UNROLL
+      for (int i = 0; i < 16; ++i) {
+        if (start + i < length) chunk.elements[i / 4] |= uint32_t{source[i]} << i % 4 * 8;
+      }
+    }
+    *reinterpret_cast<Chunk*>(address(pack.target)) = chunk;
+  }
+};
+
+// Contiguous columns. A thread turns a square of elements in its registers, and eight neighbours
+// read down a column together, so both sides move whole memory sectors.
+template <class Bits>
+struct Transpose {
+  static constexpr int kBlocksPerSm = 2;
+  static constexpr int kSide = smaller<int>(8, 16 / sizeof(Bits));
+  static constexpr int kSquaresDown = 8;
+
+  static int64_t threads(const PackJob& pack) {
+    return pack.batch.count() * ceil_div(pack.rows, kSquaresDown * kSide) * kSquaresDown *
+           ceil_div(padded_columns(pack), kSide);
+  }
+
+  static TILEGEMM_DEVICE void run(const PackJob& pack, uint32_t index) {
+    const Place place(index / kSquaresDown, pack.batch, ceil_div(pack.rows, kSquaresDown * kSide),
+                      ceil_div(padded_columns(pack), kSide));
+    const int64_t row = (place.slow * int64_t{kSquaresDown} + index % kSquaresDown) * kSide;
+    const int64_t column = place.fast * int64_t{kSide};
+    if (row >= pack.rows) return;
+    const int rows = smaller<int64_t>(kSide, pack.rows - row);
+    const int columns = smaller<int64_t>(kSide, pack.columns - column);
+
+    Array<Bits, kSide> square[kSide];
+    TILEGEMM_UNROLL
+    for (int j = 0; j < kSide; ++j) {
+      const Run<kSide> down{row,        column + smaller(j, columns - 1), rows, true, place.outer,
+                            place.inner};
+      square[j] = down.template read<Bits, Bits>(pack.source);
+    }
+    TILEGEMM_UNROLL
+    for (int i = 0; i < kSide; ++i) {
+      Array<Bits, kSide> line;
+      TILEGEMM_UNROLL
+      for (int j = 0; j < kSide; ++j) line[j] = j < columns ? square[j][i] : 0;
+      const Run<kSide> across{row + i, column, kSide, false, place.outer, place.inner};
+      if (i < rows) across.template write<Bits>(pack.target, line);
+    }
+  }
+};
+
+// Any source. A thread writes a run of one row. Splitting plain float32 is common enough to have a
+// copy without the other types and the transforms, whose registers leave too few loads in flight.
+template <class Value, bool kOnlySplits = false>
+struct Convert {
+  static constexpr int kBlocksPerSm = kOnlySplits ? 6 : 2;
+  static constexpr int kLength = sizeof(Value) == 4 ? 8 : 2;
+
+  static int64_t threads(const PackJob& pack) {
+    return pack.batch.count() * pack.rows * ceil_div(padded_columns(pack), kLength);
+  }
+
+  static TILEGEMM_DEVICE void run(const PackJob& pack, uint32_t index) {
+    // Neighbouring threads follow whichever axis of the source is contiguous.
+    const bool by_column = is_column_major(pack.source);
+    const uint32_t rows = pack.rows, runs = ceil_div(padded_columns(pack), kLength);
+    const Place place(index, pack.batch, by_column ? runs : rows, by_column ? rows : runs);
+    const int64_t column = (by_column ? place.slow : place.fast) * int64_t{kLength};
+    Run<kLength> run{.row = by_column ? place.fast : place.slow,
+                     .column = smaller(column, pack.columns - 1),
+                     .outer = place.outer,
+                     .inner = place.inner};
+    run.count = smaller<int64_t>(kLength, pack.columns - run.column);
+    Array<Value, kLength> values;
+    if constexpr (kOnlySplits) {
+      values = run.template read<float, float>(pack.source);
+    } else {
+      values = read_any<Value>(pack.source, run);
+    }
+    const int inside = smaller<int64_t>(kLength, pack.columns - column);
+    TILEGEMM_UNROLL
+    for (int i = 0; i < kLength; ++i) values[i] = i < inside ? values[i] : Value{};
+    run.column = column;
+    run.count = smaller<int64_t>(kLength, padded_columns(pack) - column);
+
+    if constexpr (std::is_same_v<Value, float>) {
+      if (kOnlySplits || pack.plane_stride) return split(pack, run, values);
+    }
+    with_type<Value, AllTypes>(pack.target.type, [&](auto stored) {
+      run.template write<decltype(stored)>(pack.target, values);
+    });
+  }
+
+  static TILEGEMM_DEVICE void split(const PackJob& pack, const Run<kLength>& run,
+                                    const Array<float, kLength>& values) {
+    uint32_t too_large = 0;
+    TILEGEMM_UNROLL
+    for (int i = 0; i < kLength; ++i) too_large |= !pack.flags.admits(values[i]) << i;
+    TILEGEMM_NO_UNROLL
+    for (int i = 0; i < run.count && too_large >> i; ++i) {
+      if (too_large >> i & 1) pack.flags.raise(run, run.row, run.column + i);
+    }
+
+    // The target's rows are padded to whole runs.
+    BFloat16* target =
+        origin<BFloat16>(pack.target, run) + run.row * pack.target.row_stride + run.column;
+    const auto parts = split_into_parts(values);
+    TILEGEMM_UNROLL
+    for (int plane = 0; plane < 3; ++plane, target += pack.plane_stride) {
+      *reinterpret_cast<Vector<BFloat16, kLength>*>(target) = {parts[plane]};
+    }
+  }
+};
+
+struct PackPair {
+  PackJob packs[2];
+  uint32_t threads[2];
+  uint32_t first_blocks;
+};
+
+template <class Method>
+struct PackKernel {
+  static constexpr int kThreads = kPackThreads;
+  static constexpr int kMinBlocks = Method::kBlocksPerSm;
+  static constexpr int kSharedBytes = 0;
+  static constexpr bool kOnTarget = true;
+
+  static TILEGEMM_DEVICE void run(const PackPair& pair) {
+    const uint32_t block = arch::block_index();
+    const bool second = block >= pair.first_blocks;
+    const uint32_t index =
+        (block - (second ? pair.first_blocks : 0)) * kThreads + arch::thread_index();
+    if (index < pair.threads[second]) Method::run(pair.packs[second], index);
+  }
+};
+
+template <class Method>
+void launch_with(std::span<const PackJob> packs, const Stream& stream) {
+  PackPair pair{};
+  for (size_t i = 0; i < packs.size(); ++i) {
+    pair.packs[i] = packs[i];
+    pair.threads[i] = Method::threads(packs[i]);
+  }
+  pair.first_blocks = ceil_div(pair.threads[0], kPackThreads);
+  launch_kernel<PackKernel<Method>>(pair.first_blocks + ceil_div(pair.threads[1], kPackThreads),
+                                    stream, pair);
+}
+
+using PackLauncher = void (*)(std::span<const PackJob>, const Stream&);
+
+PackLauncher launcher_for(const PackJob& pack) {
+  const Matrix& source = pack.source;
+  if (pack.plane_stride) {
+    const bool is_plain = source.type == DType::kFloat32 && is_resolved(source);
+    return is_plain ? launch_with<Convert<float, true>> : launch_with<Convert<float>>;
+  }
+  if (source.type == pack.target.type && is_resolved(source)) {
+    if (source.column_stride == 1) return launch_with<Realign>;
+    if (source.row_stride == 1) {
+      switch (size_of(source.type)) {
+        case 1: return launch_with<Transpose<uint8_t>>;
+        case 2: return launch_with<Transpose<uint16_t>>;
+        case 4: return launch_with<Transpose<uint32_t>>;
+        case 8: return launch_with<Transpose<uint64_t>>;
+      }
+    }
+  }
+  switch (pack.target.type) {
+    case DType::kFloat64: return launch_with<Convert<double>>;
+    case DType::kComplex64: return launch_with<Convert<Complex<float>>>;
+    case DType::kComplex128: return launch_with<Convert<Complex<double>>>;
+    default: return launch_with<Convert<float>>;
+  }
+}
+
+// A kernel, since a memset would keep its neighbours in the stream from overlapping.
+struct ClearKernel {
+  static constexpr int kThreads = kPackThreads;
+  static constexpr int kMinBlocks = 1;
+  static constexpr int kSharedBytes = 0;
+  static constexpr bool kOnTarget = true;
+
+  static TILEGEMM_DEVICE void run(const std::span<Chunk>& chunks) {
+    const size_t index = arch::block_index() * kThreads + arch::thread_index();
+    if (index < chunks.size()) chunks[index] = {};
+  }
+};
+
+}  // namespace
+
+void launch_clear(void* data, int64_t bytes, const Stream& stream) {
+  const std::span chunks(static_cast<Chunk*>(data), bytes / 16);
+  launch_kernel<ClearKernel>(ceil_div(chunks.size(), kPackThreads), stream, chunks);
+}
+
+void launch_packs(std::span<const PackJob> packs, const Stream& stream) {
+  while (!packs.empty()) {
+    const PackLauncher launch = launcher_for(packs[0]);
+    const size_t count = packs.size() > 1 && launcher_for(packs[1]) == launch ? 2 : 1;
+    launch(packs.first(count), stream);
+    packs = packs.subspan(count);
+  }
+}
+
+}  // namespace tilegemm::detail

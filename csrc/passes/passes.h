@@ -1,0 +1,78 @@
+// The memory-bound kernels that run before and after a GEMM kernel.
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "kernels/params.h"
+#include "launch/formula.h"
+#include "launch/runtime.h"
+
+namespace tilegemm::detail {
+
+// Copies `source` into `target`, resolving its type, bits and transform on the way. The target is
+// row-major, and each row is filled up to whole sectors with zeros.
+struct PackJob {
+  Matrix source;
+  Matrix target;
+  int64_t rows = 0;
+  int64_t columns = 0;
+  Batch batch;
+
+  // To split float32: the target is three bfloat16 planes.
+  int64_t plane_stride = 0;
+  SplitFlags flags;
+};
+
+// Two packs of a kind share a launch.
+void launch_packs(std::span<const PackJob>, const Stream&);
+
+// `data` and `bytes` are multiples of 16.
+void launch_clear(void* data, int64_t bytes, const Stream&);
+
+// Adds up partial sums in a fixed order, then runs the formula, with any types, on them.
+struct Reduce {
+  Matrix partials;  // Row-major, of a sum type, in rows that start on 16 bytes.
+  int64_t count = 1;
+  int64_t stride = 0;
+  bool left_to_right = false;  // Slower for many partials, but the same however they are batched.
+  int64_t m = 0;
+  int64_t n = 0;
+  Batch batch;
+  Epilogue epilogue;
+};
+
+void launch_reduce(const Reduce&, const Stream&);
+
+// Redoes with plain float32 FMA the outputs of a split float32 launch whose row of a or column of b
+// was flagged. `launch` has the unsplit operands, and no other tiling than its splits.
+struct Repair {
+  Launch launch;
+  SplitFlags b_flags;
+};
+
+void launch_repair(Repair, const Device&, const Stream&);
+
+// Folds the partial results that a program's reduction has left for one slice. Each matrix is seen
+// with a row for each line of the reduction.
+struct Combine {
+  Reduction reduction;
+  Matrix partials;  // A column for each piece.
+  Matrix so_far;    // The earlier slices' result, or null.
+  Matrix result;
+  int64_t lines = 0;
+  int64_t length = 0;  // Of a line in this slice, and in all.
+  int64_t whole_length = 0;
+  int piece_length = 0;
+  Batch batch;  // For the columns of groups, a matrix for each group.
+  Groups groups;
+  bool is_last = true;
+  bool left_to_right = false;
+};
+
+void launch_combine(const Combine&, const Stream&);
+
+// For kFinishTile, and rows of `n` elements.
+const KernelHandle& activation_gradient_kernel(const Epilogue&, int64_t n);
+
+}  // namespace tilegemm::detail

@@ -1,0 +1,44 @@
+// What a program adds to the execution of a plan: its kernel, the finish pass, and its reductions.
+#pragma once
+
+#include <string>
+
+#include "plan/backend.h"
+#include "plan/slices.h"
+
+namespace tilegemm::detail {
+
+// All that the program's kernel is compiled for. _program/variant.py reads it.
+std::string kernel_variant(const Problem&, const Plan&, const Device&);
+
+// Each `launch` is one slice's, with the problem's own slots.
+class ProgramPasses {
+ public:
+  // Finds the kernel, or throws NoKernel.
+  ProgramPasses(const Problem&, const Plan&, const Device&, const Stream&, char* scratch,
+                ScratchSource&);
+
+  const KernelHandle& kernel() const { return kernel_; }
+
+  // Points the slots of the reductions at their partial results.
+  void direct_reductions(Launch& launch) const;
+
+  // Runs the program on stored sums.
+  void finish(const Launch& launch, const Matrix& first_sums, const Matrix& second_sums) const;
+
+  void combine(const Launch& launch, const Corner& at) const;
+
+ private:
+  Matrix partials(int slot) const;
+  bool is_reduced(int slot) const;
+
+  const Problem& problem_;
+  const Plan& plan_;
+  const Device& device_;
+  const Stream& stream_;
+  char* const scratch_;
+  const KernelHandle& kernel_;
+  Matrix so_far_[kOutputSlots];  // Where slices cut a reduction's lines: its unrounded results.
+};
+
+}  // namespace tilegemm::detail

@@ -1,0 +1,37 @@
+// Views of one slice of a problem, and of the scratch.
+#pragma once
+
+#include "plan/plan.h"
+
+namespace tilegemm::detail {
+
+// Where a slice starts has the same five coordinates as its size.
+using Corner = Slice;
+
+inline Matrix moved(Matrix matrix, int64_t elements) {
+  if (matrix.data) matrix.data = static_cast<char*>(matrix.data) + elements * size_of(matrix.type);
+  return matrix;
+}
+
+inline Matrix moved(const Matrix& matrix, const Corner& at, int64_t row, int64_t column) {
+  return moved(matrix, at.outer * matrix.outer_stride + at.inner * matrix.inner_stride +
+                           row * matrix.row_stride + column * matrix.column_stride);
+}
+
+// A row-major view of a buffer, which broadcasts over the batch wherever `like` does.
+inline Matrix view(char* scratch, const Buffer& buffer, DType type, const Matrix& like) {
+  return {.data = scratch + buffer.offset,
+          .row_stride = buffer.line_stride,
+          .column_stride = 1,
+          .outer_stride = like.outer_stride ? buffer.outer_stride : 0,
+          .inner_stride = like.inner_stride ? buffer.inner_stride : 0,
+          .type = type};
+}
+
+// The same, with a matrix for each of a batch.
+inline Matrix view(char* scratch, const Buffer& buffer, DType type, const Batch& batch) {
+  return view(scratch, buffer, type,
+              Matrix{.outer_stride = batch.outer > 1, .inner_stride = batch.inner > 1});
+}
+
+}  // namespace tilegemm::detail

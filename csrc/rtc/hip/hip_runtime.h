@@ -1,0 +1,1 @@
+// hipRTC declares all that this header would.

@@ -1,0 +1,120 @@
+#include "torch/batching.h"
+
+#include <algorithm>
+
+#include "torch/backends.h"
+
+namespace tilegemm::detail {
+
+int64_t stride_from_end(const at::Tensor& tensor, int64_t position) {
+  if (!tensor.defined()) return 0;
+  const int64_t axis = tensor.dim() - 1 - position;
+  return axis < 0 || tensor.sizes()[axis] == 1 ? 0 : tensor.strides()[axis];
+}
+
+Matrix matrix_of(const at::Tensor& tensor, DType type, Axes axes) {
+  alignas(256) static char planned_output;
+  return {.data = tensor.is_meta() ? &planned_output : const_cast<void*>(tensor.const_data_ptr()),
+          .row_stride = axes.rows ? stride_from_end(tensor, axes.columns) : 0,
+          .column_stride = axes.columns ? stride_from_end(tensor, 0) : 0,
+          .type = type,
+          .negated = tensor.is_neg(),
+          .conjugated = tensor.is_conj()};
+}
+
+Groups groups_of(const at::Tensor& offsets, Groups::Axis axis) {
+  return {.axis = axis,
+          .type = offsets.scalar_type() == at::kInt ? DType::kInt32 : DType::kInt64,
+          .ends = offsets.const_data_ptr(),
+          .stride = offsets.stride(0),
+          .count = offsets.size(0)};
+}
+
+void BatchedProblem::describe_batch(at::IntArrayRef sizes, std::span<const Member> members) {
+  for (size_t i = 0; i < sizes.size(); ++i) {
+    if (sizes[i] == 1) continue;
+    BatchAxis& axis = axes_.emplace_back(BatchAxis{sizes[i]});
+    const int64_t level = sizes.size() - 1 - i;
+    for (size_t j = 0; j < members.size(); ++j) {
+      axis.strides[j] = stride_from_end(*members[j].tensor, level + members[j].axes.count());
+    }
+  }
+  for (const Member& member : members) members_.push_back(member.matrix);
+  merge_axes();
+  fold_axes_into_rows(members);
+  choose_batch_levels(members);
+}
+
+void BatchedProblem::merge_axes() {
+  for (size_t i = axes_.size(); i-- > 1;) {
+    BatchAxis& outer = axes_[i - 1];
+    const BatchAxis& inner = axes_[i];
+    if (std::ranges::equal(outer.strides, inner.strides,
+                           [&](int64_t x, int64_t y) { return x == y * inner.size; })) {
+      outer = {outer.size * inner.size, inner.strides};
+      axes_.erase(axes_.begin() + i);
+    }
+  }
+}
+
+// Matrices that share b, and whose rows follow on from one another, are one taller matrix.
+void BatchedProblem::fold_axes_into_rows(std::span<const Member> members) {
+  for (size_t i = axes_.size(); i-- > 0;) {
+    const BatchAxis& axis = axes_[i];
+    bool folds = true;
+    for (size_t j = 0; j < members.size(); ++j) {
+      const int64_t following_on = problem_.m * members[j].matrix->row_stride;
+      folds &= members[j].spans_rows ? axis.strides[j] == 0
+                                     : problem_.m == 1 || axis.strides[j] == following_on;
+    }
+    if (!folds) continue;
+    for (size_t j = 0; j < members.size() && problem_.m == 1; ++j) {
+      if (!members[j].spans_rows) members[j].matrix->row_stride = axis.strides[j];
+    }
+    problem_.m *= axis.size;
+    axes_.erase(axes_.begin() + i);
+  }
+}
+
+// The two longest axes go to the back end, in their order.
+void BatchedProblem::choose_batch_levels(std::span<const Member> members) {
+  decltype(axes_) looped;
+  while (axes_.size() > 2) {
+    const auto shortest = std::ranges::min_element(axes_, {}, &BatchAxis::size);
+    looped.push_back(*shortest);
+    axes_.erase(shortest);
+  }
+  const BatchAxis inner = axes_.empty() ? BatchAxis{} : axes_.back();
+  const BatchAxis outer = axes_.size() < 2 ? BatchAxis{} : axes_.front();
+  problem_.batch = {outer.size, inner.size};
+  for (size_t j = 0; j < members.size(); ++j) {
+    members[j].matrix->outer_stride = outer.strides[j];
+    members[j].matrix->inner_stride = inner.strides[j];
+  }
+  axes_ = looped;
+}
+
+void BatchedProblem::run(const Backend& backend, at::Device device, int index) {
+  if (axes_.empty()) {
+    LaunchScope scope(device, index);
+    return backend.run(problem_, scope.stream(), scope);
+  }
+  const BatchAxis axis = axes_.pop_back_val();
+  for (int64_t i = 0; i < axis.size; ++i) {
+    run(backend, device, index);
+    step(axis, 1);
+  }
+  step(axis, -axis.size);
+  axes_.push_back(axis);
+}
+
+void BatchedProblem::step(const BatchAxis& axis, int64_t count) {
+  for (size_t j = 0; j < members_.size(); ++j) {
+    const int64_t bytes = count * axis.strides[j] * size_of(members_[j]->type);
+    if (members_[j]->data) members_[j]->data = static_cast<char*>(members_[j]->data) + bytes;
+    if (j == 0 && problem_.second_b)
+      problem_.second_b = static_cast<char*>(problem_.second_b) + bytes;
+  }
+}
+
+}  // namespace tilegemm::detail

@@ -1,0 +1,53 @@
+// A call of a program: its arguments, what they may be, and the Problem that it becomes.
+#pragma once
+
+#include "torch/batching.h"
+#include "torch/checks.h"
+#include "torch/programs.h"
+
+namespace tilegemm::detail {
+
+using Tensors = c10::SmallVector<Tensor, kOutputSlots>;
+
+struct FusedCall {
+  static constexpr int kArguments = 9;
+
+  // `first` points at `a`. The stack must outlive this.
+  explicit FusedCall(const c10::IValue* first);
+
+  at::Device device() const;
+  bool has_product() const { return product.a.defined(); }
+
+  const Program& program;
+  Call product;  // With no product, only its offsets and the plan's arguments.
+  Tensor second_b;
+  c10::ArrayRef<c10::IValue> inputs;
+  c10::ArrayRef<c10::IValue> numbers;
+};
+
+// The outline is the product's. Raises an error that names the first wrong argument.
+Outline check(const FusedCall& call);
+
+// For outputs that the caller brings. The second needs addresses.
+void check_outputs(const FusedCall& call, const Outline& outline, const Tensors& outputs);
+void check_output_memory(const FusedCall& call, const Tensors& outputs);
+
+at::SymDimVector result_shape(const FusedCall& call, const Outline& outline, size_t result);
+
+// The type in which a kernel writes a result: its own, or one that holds all of its values.
+ScalarType written_type(const FusedCall& call, size_t result);
+
+class LoweredProgram : public BatchedProblem {
+ public:
+  // The product must not be empty. The outputs have their written types.
+  LoweredProgram(const FusedCall& call, const Outline& outline, const Tensors& outputs,
+                 bool fills_rest);
+
+ private:
+  // The call's own tensors, or copies that the back end can read.
+  Call product_;
+  Tensor second_b_;
+  c10::SmallVector<Tensor, kInputSlots> inputs_;
+};
+
+}  // namespace tilegemm::detail

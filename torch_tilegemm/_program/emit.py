@@ -1,0 +1,202 @@
+"""Writes a program's kernel in C++. csrc/epilogue/program.h has the contract that it keeps.
+
+Nothing of the user's reaches the source as text: a graph holds numbers and the table's names.
+"""
+
+import math
+import struct
+import textwrap
+from typing import TYPE_CHECKING, NamedTuple
+
+from .graph import Graph, Node, Result
+from .table import FLOATS, NARROW_FLOATS, OPERATIONS, TYPES
+from .variant import Slot, Variant
+
+if TYPE_CHECKING:
+    from .._spec import Spec
+
+_STORED_TYPES = TYPES | NARROW_FLOATS
+_REDUCERS = {
+    "sum": "kSum",
+    "mean": "kMean",
+    "amax": "kAmax",
+    "amin": "kAmin",
+    "logsumexp": "kLogSumExp",
+}
+# Unrolled, a longer program would overflow the instruction cache, and take minutes to compile.
+_MOST_UNROLLED_COST = 400
+_FINISH_BYTES = 8 * 256  # For each byte of a value, as in csrc/kernels/finish.h.
+
+
+class Source(NamedTuple):
+    text: str
+    shared_bytes: int
+
+
+def kernel_source(graph: Graph, variant: Variant, spec: "Spec") -> Source:
+    """A whole translation unit, whose kernel is `tilegemm_program`."""
+    if variant.tile == "finish":
+        header, config = "kernels/finish.h", ""
+        kernel = f"FinishKernel<{TYPES[variant.operands[0].dtype]}, Program>"
+        shared_bytes = _FINISH_BYTES * (8 if graph.arithmetic == "float64" else 4)
+    else:
+        from .._spec.generator import config_source
+
+        a, b = variant.operands
+        tile = spec.select([variant.architecture]).tile(variant.tile)
+        tile = tile.for_program(tuple(dict.fromkeys([a.dtype, b.dtype])), graph.products)
+        header, config = tile.header, config_source(tile, (a.form, b.form))
+        (arguments,) = tile.variants((a.form, b.form))
+        kernel = f"{tile.kernel}<tile_{tile.name}::Config, Program{arguments}>"
+        shared_bytes = tile.shared_bytes
+    text = f"""\
+#include <cstdint>
+
+#include "{header}"
+#include "epilogue/math.h"
+#include "kernels/entry.h"
+
+namespace tilegemm::detail {{
+
+{program_source(graph, variant)}
+{config}
+using Kernel = {kernel};
+static_assert(Kernel::kSharedBytes <= {shared_bytes});
+extern "C" TILEGEMM_ENTRY(tilegemm_program, Kernel, Kernel::Params)
+
+}}  // namespace tilegemm::detail
+"""
+    return Source(text, shared_bytes)
+
+
+def program_source(graph: Graph, variant: Variant) -> str:
+    """The struct that a kernel runs on each patch."""
+    reductions = "".join(
+        f"slot == {slot} ? Reduction{{Reducer::{_REDUCERS[result.reducer]}, "
+        f"{str(result.dim == -2).lower()}}} : "
+        for slot, result in enumerate(graph.results)
+        if result.reducer
+    )
+    # Where rows can't be stored in runs, neighbouring lanes should have neighbouring elements.
+    by_elements = not reductions and any(slot.form == "Any" for slot in variant.outputs)
+    staged = _staged_slot(graph, variant)
+    body = [*_blank_rows(graph, variant), *_arguments(graph, variant, staged), *_loop(graph)]
+    for slot, result in enumerate(graph.results):
+        if result.reducer:
+            body.append(f"patch.reduce(Output<{slot}>{{}}, result{slot});")
+        else:
+            body.append(f"patch.write({_slot(variant.outputs[slot], slot)}, result{slot});")
+    statements = textwrap.indent("\n".join(body), "    ")
+    return f"""\
+struct Program : ProgramBase {{
+  using Value = {TYPES[graph.arithmetic]};
+  static constexpr int kProducts = {graph.products};
+  static constexpr int kStagedSlot = {staged};
+  static constexpr int kRun = {int(by_elements)};
+  static constexpr bool kHasGroups = {str(variant.grouped).lower()};
+
+  static constexpr Reduction reduction([[maybe_unused]] int slot) {{
+    return {reductions}Reduction{{}};
+  }}
+
+  template <class Patch>
+  static TILEGEMM_DEVICE void run(Patch& patch) {{
+{statements}
+  }}
+}};
+"""
+
+
+def _staged_slot(graph: Graph, variant: Variant) -> int:
+    """A vector that waits in shared memory as float32. One along the columns gains most."""
+    types = {index: set[str]() for index in graph.used("tensor")}
+    for node in graph.nodes:
+        if node.operation == "tensor":
+            types[_index(node)].add(node.dtype)
+    vectors = [
+        index
+        for index, slot in enumerate(variant.inputs)
+        if slot.is_vector
+        and slot.dtype in ("float16", "bfloat16", "float32")
+        and types.get(index) == {"float32"}
+    ]
+    return min(vectors, key=lambda index: variant.inputs[index].form != "PerColumn", default=-1)
+
+
+def _blank_rows(graph: Graph, variant: Variant) -> list[str]:
+    if not variant.grouped:
+        return []
+    writes = [
+        f"  patch.write({_slot(variant.outputs[slot], slot)}, Array<float, Patch::kCount>{{}});"
+        for slot, result in enumerate(graph.results)
+        if not result.reducer
+    ]
+    return ["if (patch.blank) [[unlikely]] {", *writes, "  return;", "}"]
+
+
+def _arguments(graph: Graph, variant: Variant, staged: int) -> list[str]:
+    """All loads come first: they overlap, and an output may then be an input's own memory."""
+    lines = []
+    for place, node in enumerate(graph.nodes):
+        cpp = TYPES[node.dtype]
+        if node.operation == "product":
+            lines.append(f"const auto& x{place} = patch.sums({cpp}{{}}, {node.value});")
+        elif node.operation == "tensor":
+            slot = _slot(variant.inputs[_index(node)], _index(node), node.value == staged)
+            lines.append(f"const auto x{place} = load<{cpp}>(patch, {slot});")
+        elif node.operation == "number":
+            number = f"value_of<{cpp}>(patch.epilogue.numbers[{node.value}])"
+            lines.append(f"const {cpp} v{place} = {number};")
+        elif node.operation == "constant":
+            lines.append(f"const {cpp} v{place} = {_literal(node)};")
+    return lines
+
+
+def _loop(graph: Graph) -> list[str]:
+    steps = []
+    for place, node in enumerate(graph.nodes):
+        if node.operation in OPERATIONS:
+            value = OPERATIONS[node.operation].source(
+                node.dtype, *(f"v{x}" for x in node.arguments)
+            )
+        elif node.operation in ("product", "tensor"):
+            value = f"x{place}[i]"
+        else:
+            continue
+        steps.append(f"const {TYPES[node.dtype]} v{place} = {value};")
+    arrays = []
+    for slot, result in enumerate(graph.results):
+        cpp = _written_type(graph, result)
+        arrays.append(f"Array<{cpp}, Patch::kCount> result{slot};")
+        steps.append(f"result{slot}[i] = static_cast<{cpp}>(v{result.node});")
+    return [
+        *arrays,
+        "TILEGEMM_UNROLL" if graph.cost <= _MOST_UNROLLED_COST else "TILEGEMM_NO_UNROLL",
+        "for (int i = 0; i < Patch::kCount; ++i) {",
+        *(f"  {step}" for step in steps),
+        "}",
+    ]
+
+
+def _written_type(graph: Graph, result: Result) -> str:
+    """The store rounds to a floating type. It may know an integer type only by its size."""
+    is_floating = result.dtype in FLOATS or result.dtype in NARROW_FLOATS
+    return TYPES[graph.nodes[result.node].dtype if is_floating or result.reducer else result.dtype]
+
+
+def _slot(slot: Slot, index: int, is_staged: bool = False) -> str:
+    return f"Slot<{_STORED_TYPES[slot.dtype]}, Form::k{slot.form}{', true' * is_staged}>{{{index}}}"
+
+
+def _index(argument: Node) -> int:
+    return int(argument.value or 0)
+
+
+def _literal(constant: Node) -> str:
+    value, cpp = constant.value, TYPES[constant.dtype]
+    if not isinstance(value, float):
+        return f"static_cast<{cpp}>({int(value or 0) % 2**64}ull)"
+    if math.isfinite(value):
+        return f"static_cast<{cpp}>({value!r})"
+    (bits,) = struct.unpack("Q", struct.pack("d", value))
+    return f"static_cast<{cpp}>(bit_cast<double>({bits:#x}ull))"
