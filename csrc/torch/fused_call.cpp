@@ -22,11 +22,6 @@ bool is_per_group(const FusedCall& call, const Tensor& input) {
   return call.product.grouped() && input.dim() == 3;
 }
 
-bool is_same_view(const Tensor& x, const Tensor& y) {
-  return x.const_data_ptr() == y.const_data_ptr() && x.dtype() == y.dtype() &&
-         x.sizes() == y.sizes() && x.strides() == y.strides();
-}
-
 Outline check_product(const FusedCall& fused) {
   const Call& call = fused.product;
   TILEGEMM_REQUIRE(call.a.dim() > 1 && call.b.dim() > 1, "a and b must be matrices");

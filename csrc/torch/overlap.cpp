@@ -70,6 +70,11 @@ int64_t address_of(const at::Tensor& tensor) {
 
 }  // namespace
 
+bool is_same_view(const at::Tensor& x, const at::Tensor& y) {
+  return x.const_data_ptr() == y.const_data_ptr() && x.sizes() == y.sizes() &&
+         x.strides() == y.strides();
+}
+
 bool overlaps_itself(const at::Tensor& tensor) {
   if (tensor.numel() == 0 || tensor.is_non_overlapping_and_dense()) return false;
   // Two elements coincide if their indices first differ along `axis`, by 1 or more, and the later

@@ -8,6 +8,8 @@
 
 namespace tilegemm::detail {
 
+bool is_same_view(const at::Tensor& x, const at::Tensor& y);
+
 // Both answer true for strides so contrived that a bounded search can't decide.
 bool overlaps_itself(const at::Tensor& tensor);
 bool overlap(const at::Tensor& first, const at::Tensor& second);

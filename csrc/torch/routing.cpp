@@ -45,11 +45,6 @@ Route measured_route(const AtenEntry& entry, Policy policy, const c10::IValue* a
                                                                           : Route::kUnmeasured);
 }
 
-bool is_same_view(const Tensor& x, const Tensor& y) {
-  return x.const_data_ptr() == y.const_data_ptr() && x.sizes() == y.sizes() &&
-         x.strides() == y.strides();
-}
-
 // Undefined if `out` shares memory with an input.
 Tensor prepared_result(const AtenCall& product) {
   const Call& call = product.call;
