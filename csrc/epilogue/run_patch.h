@@ -119,7 +119,7 @@ struct RunPatch {
 
   TILEGEMM_DEVICE Run<kLength> down_by(int line) const {
     Run<kLength> moved = run;
-    moved.rows_on = line * kLineStep;
+    moved.rows_on += line * kLineStep;
     return moved;
   }
 

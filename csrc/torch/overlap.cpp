@@ -71,8 +71,8 @@ int64_t address_of(const at::Tensor& tensor) {
 }  // namespace
 
 bool is_same_view(const at::Tensor& x, const at::Tensor& y) {
-  return x.const_data_ptr() == y.const_data_ptr() && x.sizes() == y.sizes() &&
-         x.strides() == y.strides();
+  return x.const_data_ptr() == y.const_data_ptr() && x.dtype() == y.dtype() &&
+         x.sizes() == y.sizes() && x.strides() == y.strides();
 }
 
 bool overlaps_itself(const at::Tensor& tensor) {
