@@ -131,8 +131,9 @@ TILEGEMM_DEVICE void run_pipeline(A a, Array<OneB, kProducts> each_b, const Work
       B::read(b_fragments[1 - now], stages[reading].b, (step + 1) % kSteps);
       if (step == 0 && unfetched > 0) a.fetch_next(stages[vacant].a);
       if (step == kSteps / 2 - 1 && unfetched > 0) b.fetch_next(stages[vacant].b);
-      TILEGEMM_UNROLL
-      for (int i = 0; i < kProducts; ++i) multiply(a_fragments[now], b_fragments[now][i], i);
+      // With a loop here, nvcc no longer unrolls the one around it.
+      multiply(a_fragments[now], b_fragments[now][0], 0);
+      if constexpr (kProducts == 2) multiply(a_fragments[now], b_fragments[now][1], 1);
     }
   } while (--unfetched > 1 - kStages);
 }

@@ -48,7 +48,7 @@ def kernel_source(graph: Graph, variant: Variant, spec: "Spec") -> Source:
         header, config = tile.header, config_source(tile, (a.form, b.form))
         (arguments,) = tile.variants((a.form, b.form))
         kernel = f"{tile.kernel}<tile_{tile.name}::Config, Program{arguments}>"
-        shared_bytes = tile.shared_bytes
+        shared_bytes = tile.shared_bytes + tile.parking_bytes
     text = f"""\
 #include <cstdint>
 

@@ -33,6 +33,7 @@ class Tile(ABC):
     takes_any_strides: ClassVar[bool] = False
     loads_chunks: ClassVar[bool] = True  # Of 16 bytes, and so it needs aligned lines.
     splits_k: ClassVar[bool] = True
+    parking_bytes: ClassVar[int] = 0  # Of shared memory that the kernel adds to `shared_bytes`.
     persistent: ClassVar[bool] = False  # Its blocks take many tiles each, and can form clusters.
 
     name: str

@@ -16,7 +16,6 @@ from .mma_reads import fragment_read
 _WAVE_SIZE = 32
 _BANKS = 32
 _SPLIT_PLANES = 3
-_PARKING_BYTES = 64  # Behind the stages, for the work item.
 
 
 class _Atom(NamedTuple):
@@ -43,6 +42,7 @@ _ATOMS = {
 @dataclass(frozen=True, kw_only=True)
 class MmaTile(Tile):
     family = "mma"
+    parking_bytes = 64  # Behind the stages, for the work item.
     header = "cuda/mma_gemm.h"
     keys = ("wave", "atom", "math", "stages", "copy", "swizzle", "blocks_per_sm")
     allowed_types = ("float16", "bfloat16", "float32", "float64", "int8")
@@ -85,9 +85,9 @@ class MmaTile(Tile):
             require_every_thread(operand.copy, self.threads)
         for architecture in self.hardware:
             require(
-                not 0 <= architecture.shared_bytes - self.shared_bytes < _PARKING_BYTES,
+                not 0 <= architecture.shared_bytes - self.shared_bytes < self.parking_bytes,
                 f"its stages fill the shared memory of {architecture.name}, and the kernel needs "
-                f"{_PARKING_BYTES} bytes more",
+                f"{self.parking_bytes} bytes more",
             )
 
     @property
@@ -152,7 +152,7 @@ class MmaTile(Tile):
         return [
             f"using Element = {ELEMENTS[stored].cpp};",
             *constants(kWavesM=self.waves[0], kWavesN=self.waves[1]),
-            *constants(kParkingBytes=_PARKING_BYTES),
+            *constants(kParkingBytes=self.parking_bytes),
             f"template <class T> using Atom = {_ATOMS[self.atom].cpp}<T>;",
             *map(self._storage, self.operands()),
             *orders_by_major(self.k_major_only),
