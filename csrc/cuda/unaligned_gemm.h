@@ -171,9 +171,15 @@ struct UnalignedKernel {
     }
   }
 
-  static TILEGEMM_DEVICE void run(const Launch& launch) {
+  // Cheaper to work out twice than to keep in registers through the main loop.
+  static TILEGEMM_DEVICE WorkItem item_of(const Launch& launch) {
     WorkItem item;
     WorkQueue(launch, kBlockM, kBlockN, arch::block_index(), 0).next_dense(item);
+    return item;
+  }
+
+  static TILEGEMM_DEVICE void run(const Launch& launch) {
+    const WorkItem item = item_of(launch);
 
     if (const Matrix& bias = launch.epilogue.inputs[slot::kBias];
         launch.rounding_run && bias.data && arch::thread_index() < item.columns) {
@@ -192,7 +198,7 @@ struct UnalignedKernel {
     const auto staged = reinterpret_cast<Staged*>(arch::shared_memory())->view();
     store(sums, staged);
     arch::sync_block();
-    finish_staged<Program, kThreads, /*kRuns=*/2, 1>(launch, item, staged, arch::thread_index());
+    finish_staged<Program, kThreads, /*kRuns=*/2, 1>(launch, item_of(launch), staged, arch::thread_index());
   }
 };
 

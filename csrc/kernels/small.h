@@ -239,8 +239,9 @@ struct SmallByWaves {
     const auto staged = place<Result>();
     store(sums, staged);
     arch::sync_wave();
+    // The item is worked out again: kept through the loop, it makes ptxas spill 500 bytes.
     finish_staged<Program, kLanes, /*kRuns=*/kVector<typename Config::Element>, 1>(
-        launch, item, staged, this_thread().lane);
+        launch, small_item(small, index, 1, kM, kN), staged, this_thread().lane);
   }
 };
 
