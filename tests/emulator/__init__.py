@@ -53,14 +53,16 @@ def build(architecture="sm_90", tiles=None, *, spec=None, multiprocessors=8, edi
     device = selection.architectures[architecture]
     overlay = (f"-I{compiler.edited_headers(edits)}",) if edits else ()
 
+    # Portable code differs only by vendor and wave size, so architectures share it.
+    twin = "gfx942" if device.wave_size == 64 else "gfx1100"
     units = []
     for tile, source in compiler.generate(selection):
-        # Portable tiles differ only by vendor and wave size, so architectures share them.
-        twin = "gfx942" if device.wave_size == 64 else "gfx1100"
         is_portable = tile and device.vendor == "hip" and tile.family == "fma"
         flags = architecture_flags(twin if is_portable else architecture)
         units.append(Unit(source, (*overlay, *flags) if tile else ()))
-    units += [Unit(source) for source in sorted(CSRC.glob("passes/*.cpp"))]
+    for source in sorted(CSRC.glob("passes/*.cpp")):
+        has_wide_waves = device.wave_size == 64 and "kWaveSize" in source.read_text()
+        units.append(Unit(source, architecture_flags(twin) if has_wide_waves else ()))
     for source in sorted([*CSRC.glob("plan/*.cpp"), *CSRC.glob("launch/*.cpp")]):
         units.append(Unit(source, (*_THROWS, "-Dtilegemm_backend=tilegemm_unfenced_backend")))
     facts = {
