@@ -8,7 +8,7 @@ from ._version import __version__ as __version__
 
 if not _library.command_needs_no_ops():
     from . import _rules, nn, reference
-    from ._ops import GEMM_OPS, gemm, gemm_, grouped_gemm
+    from ._ops import GEMM_OPS, fused_gemm, gemm, gemm_, grouped_gemm
     from ._plans import Plan, Tile, explain, tiles
     from ._report import Report, report
     from ._routing import disable, enable, enabled
@@ -24,6 +24,7 @@ __all__ = [
     "enable",
     "enabled",
     "explain",
+    "fused_gemm",
     "gemm",
     "gemm_",
     "get_include",

@@ -1,11 +1,14 @@
 """Loads the binding, and gives its ops types and docstrings."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from . import _library
+from ._program import call, formula
+from ._program.formula import Transform
 
 _library.load_binding()
 
@@ -17,12 +20,15 @@ _grouped_gemm: Callable[..., Tensor] = ops.grouped_gemm.default
 # Holds every registration made from Python.
 library = torch.library.Library("tilegemm", "FRAGMENT")
 
-GEMM_OPS = (
+FORMULA_OPS = (
     ops.gemm.default,
     ops._gemm_with_pre_activation.default,
     ops.grouped_gemm.default,
     ops._grouped_gemm_with_pre_activation.default,
 )
+"""Those that return `gemm`'s fixed formula."""
+
+GEMM_OPS = (*FORMULA_OPS, ops._fused_gemm.default)
 """Every overload that returns a product, for selective activation checkpointing to save."""
 
 
@@ -36,10 +42,10 @@ def gemm(
     a_scale: Tensor | None = None,
     b_scale: Tensor | None = None,
     *,
-    activation: str | None = None,
-    a_transform: str | None = None,
-    b_transform: str | None = None,
-    c_transform: str | None = None,
+    activation: Transform = None,
+    a_transform: Transform = None,
+    b_transform: Transform = None,
+    c_transform: Transform = None,
     out_dtype: torch.dtype | None = None,
     precision: str | None = None,
     batch_invariant: bool = False,
@@ -63,10 +69,11 @@ def gemm(
         a_scale: float32; one element, or broadcastable to `(..., M, 1)`.
         b_scale: float32; one element, or broadcastable to `(..., 1, N)`.
         activation: "neg", "conj", "abs", "square", "relu", "gelu", "gelu_tanh", "silu", "tanh"
-            or "sigmoid". Complex values take only "neg", "conj" and "square".
-        a_transform: One of the same names. The transformed operand is rounded to its own type.
-        b_transform: Likewise for `b`.
-        c_transform: Likewise for `c`.
+            or "sigmoid". Complex values take only "neg", "conj" and "square". For real
+            values it may also be an elementwise function of one tensor, as in `fused_gemm`.
+        a_transform: Likewise. The transformed operand is rounded to its own type.
+        b_transform: The same for `b`.
+        c_transform: The same for `c`.
         out_dtype: By default the operands' type; int32 for int8; bfloat16 for float8 and for
             int8 with a scale.
         precision: For float32: "ieee" (plain FMA), "split" (tensor cores, about as accurate) or
@@ -78,7 +85,8 @@ def gemm(
     plain = activation is a_transform is b_transform is c_transform is precision is tile is None
     if plain and out_dtype is None and not batch_invariant:
         return _gemm(a, b, c, alpha, beta, bias, a_scale, b_scale)
-    return _gemm(
+    named = formula.are_names(activation, a_transform, b_transform, c_transform)
+    return (_gemm if named else formula.gemm)(
         a,
         b,
         c,
@@ -108,10 +116,10 @@ def gemm_(
     a_scale: Tensor | None = None,
     b_scale: Tensor | None = None,
     *,
-    activation: str | None = None,
-    a_transform: str | None = None,
-    b_transform: str | None = None,
-    c_transform: str | None = None,
+    activation: Transform = None,
+    a_transform: Transform = None,
+    b_transform: Transform = None,
+    c_transform: Transform = None,
     precision: str | None = None,
     batch_invariant: bool = False,
     tile: str | None = None,
@@ -121,7 +129,8 @@ def gemm_(
     `c` has the result's full shape, and overlaps neither itself nor another input. The op is not
     differentiable, and ignores autocast.
     """
-    _gemm_in_place(
+    named = formula.are_names(activation, a_transform, b_transform, c_transform)
+    (_gemm_in_place if named else formula.gemm_)(
         c,
         a,
         b,
@@ -146,7 +155,7 @@ def grouped_gemm(
     offsets: Tensor,
     bias: Tensor | None = None,
     *,
-    activation: str | None = None,
+    activation: Transform = None,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """One product per group, in one launch, as in a mixture-of-experts layer.
@@ -164,4 +173,46 @@ def grouped_gemm(
         activation: As in `gemm`.
         out_dtype: As in `gemm`.
     """
-    return _grouped_gemm(a, b, offsets, bias, activation=activation, out_dtype=out_dtype)
+    run = formula.grouped_gemm if callable(activation) else _grouped_gemm
+    return run(a, b, offsets, bias, activation=activation, out_dtype=out_dtype)
+
+
+def fused_gemm(
+    a: Tensor,
+    b: Tensor | Sequence[Tensor],
+    epilogue: Callable[..., Any],
+    *inputs: Tensor | float,
+    offsets: Tensor | None = None,
+    a_scale: Tensor | None = None,
+    b_scale: Tensor | None = None,
+    out_dtype: call.OutDtype = None,
+    precision: str | None = None,
+    batch_invariant: bool = False,
+    tile: str | None = None,
+) -> Any:
+    """`epilogue(a @ b, *inputs)`, with the function compiled into the product's kernel:
+
+        hidden = fused_gemm(x, (gate.T, up.T), lambda g, u: F.silu(g) * u)
+
+    The function gets the product and floating inputs unrounded, in float32 (float64 for float64
+    operands). The result is a tensor, or a tuple if the function returns one. Differentiable in
+    `a`, `b` and the floating inputs.
+
+    Args:
+        a: As in `gemm`, of a real type.
+        b: As in `gemm`. With a pair of one shape and type, the function gets both products.
+        epilogue: Elementwise PyTorch code with up to 4 results. Each has the product's shape, or
+            ends in `sum`, `mean`, `amax`, `amin` or `logsumexp` over dimension -1 or -2.
+        inputs: Up to 8 Python numbers, or tensors that broadcast to the product.
+        offsets: Group ends, for `(T, K) x (G, K, N)` as in `grouped_gemm`. An input `(G, 1, N)`
+            is then per group, and a reduction over -2 gives a row for each group.
+        a_scale: As in `gemm`.
+        b_scale: As in `gemm`. With `offsets`, it leads with `G`.
+        out_dtype: One type, or one for each result. By default, full floating results have
+            `gemm`'s type (bfloat16 for 8-bit operands), and reductions that of the arithmetic.
+        precision: As in `gemm`.
+        batch_invariant: As in `gemm`.
+        tile: As in `gemm`.
+    """
+    options = offsets, a_scale, b_scale, out_dtype, precision, batch_invariant, tile
+    return call.lower(a, b, epilogue, inputs, *options).run()

@@ -1,12 +1,18 @@
 """What was built, and what a call would run."""
 
-from dataclasses import dataclass
+import textwrap
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ._ops import ops
+from ._program import call, formula
+from ._program.compile import can_compile, source_of
+from ._program.graph import parse
+from ._program.variant import Variant
 
 Device = torch.device | str | int
 
@@ -25,7 +31,7 @@ class Tile:
 
 @dataclass(frozen=True)
 class Plan:
-    """How `gemm` runs a call."""
+    """How `gemm` or `fused_gemm` runs a call."""
 
     plan: str
     """All the choices in one string. As `gemm`'s `tile` argument, it runs exactly this plan."""
@@ -44,8 +50,20 @@ class Plan:
     """Whether a stored result of `tune` chose the plan, rather than the cost model."""
     key: str = ""
     """Equal for calls that share a tuning result."""
+    program: str | None = None
+    """What the call's function was traced to, a line for each operation."""
+    fused: bool = False
+    """Whether the program runs inside the product's kernel."""
+    source: str | None = None
+    """The device code that the program becomes, if `explain` was asked for it."""
 
     def __str__(self) -> str:
+        if self.program is None:
+            return self._product()
+        where = "inside the product's kernel" if self.fused else "after the product"
+        return f"{self._product()}\nprogram, run {where}:\n{textwrap.indent(self.program, '  ')}"
+
+    def _product(self) -> str:
         if self.tile is None:
             return "no tile: the result is empty, or ATen computes it on the CPU"
         copied = " and ".join(["a"] * self.copies_a + ["b"] * self.copies_b)
@@ -65,13 +83,44 @@ def tiles(device: Device | None = None) -> list[Tile]:
     ]
 
 
-def explain(a: Tensor, b: Tensor, *args: Any, **kwargs: Any) -> Plan:
-    """The plan that `gemm` would run for the same arguments. Multiplies nothing.
+def explain(
+    a: Tensor,
+    b: Tensor | Sequence[Tensor],
+    *args: Any,
+    epilogue: Callable[..., Any] | None = None,
+    inputs: Sequence[Tensor | float] = (),
+    source: bool = False,
+    **kwargs: Any,
+) -> Plan:
+    """The plan that `gemm` would run for the same arguments, or with an `epilogue`, `fused_gemm`.
 
-    Raises what `gemm` would, so with `tile=` it also says whether that tile can run the call.
+    Raises what the call would, so with `tile=` it also says whether that tile can run it. For a
+    function it compiles the kernel, and with `source` also returns the generated code.
     """
+    if epilogue is not None:
+        return _plan_of(call.lower(a, b, epilogue, inputs, *args, **kwargs), source)
+    if inputs or not isinstance(b, Tensor):
+        raise ValueError("explain has inputs or a pair of b, but no epilogue to take them")
+    if any(map(callable, kwargs.values())):
+        a, b = formula.transform_operands(call.autocast(a), call.autocast(b), kwargs)
+    if formula.needs_program(kwargs):
+        return _plan_of(formula.lower(a, b, *args, **kwargs), source)
     plans = ops._explain(a, b, *args, **kwargs)
     return Plan(**plans[0]) if plans else Plan("none")
+
+
+def _plan_of(fused: call.Call, with_source: bool) -> Plan:
+    graph, plans = parse(fused.program.text), ops._explain_fused(*fused.arguments())
+    if not plans:
+        return Plan("none", program=str(graph))
+    variant = plans[0].pop("kernel_variant")
+    has_kernel = can_compile(graph, variant, [*fused.b, *fused.tensors][0].device)
+    return replace(
+        Plan(**plans[0]),
+        program=str(graph),
+        fused=has_kernel and Variant.parse(variant).tile != "finish",
+        source=source_of(graph, variant) if with_source else None,
+    )
 
 
 def candidates(a: Tensor, b: Tensor, *args: Any, **kwargs: Any) -> list[Plan]:

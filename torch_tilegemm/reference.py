@@ -7,13 +7,17 @@ ignore those that only choose a kernel.
 import functools
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
-__all__ = ["TRANSFORMS", "gemm", "grouped_gemm"]
+__all__ = ["TRANSFORMS", "fused_gemm", "gemm", "grouped_gemm"]
+
+_Transform = str | Callable[[Tensor], Tensor]
 
 TRANSFORMS: dict[str, Callable[[Tensor], Tensor]] = {
     "neg": torch.neg,
@@ -39,10 +43,10 @@ def gemm(
     a_scale: Tensor | None = None,
     b_scale: Tensor | None = None,
     *,
-    activation: str | None = None,
-    a_transform: str | None = None,
-    b_transform: str | None = None,
-    c_transform: str | None = None,
+    activation: _Transform | None = None,
+    a_transform: _Transform | None = None,
+    b_transform: _Transform | None = None,
+    c_transform: _Transform | None = None,
     out_dtype: torch.dtype | None = None,
     precision: str | None = None,
     batch_invariant: bool = False,
@@ -85,7 +89,7 @@ def grouped_gemm(
     offsets: Tensor,
     bias: Tensor | None = None,
     *,
-    activation: str | None = None,
+    activation: _Transform | None = None,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """What `torch_tilegemm.grouped_gemm` computes.
@@ -95,8 +99,7 @@ def grouped_gemm(
     product = functools.partial(gemm, activation=activation, out_dtype=out_dtype)
     dtype = out_dtype or _default_dtype(a, b, scaled=False)
     length = a.shape[0] if b.dim() == 3 else a.shape[1]
-    ends = [0, *offsets.long().clamp(0, length).cummax(0).values.tolist()]
-    groups = [slice(begin, end) for begin, end in itertools.pairwise(ends)]
+    *groups, rest = _groups(offsets, length)
     if b.dim() == 2:
         if not groups:
             return a.new_zeros(0, a.shape[0], b.shape[1], dtype=dtype)
@@ -105,7 +108,117 @@ def grouped_gemm(
         product(a[group], b[index], bias=None if bias is None else bias[index])
         for index, group in enumerate(groups)
     ]
-    return torch.cat([*parts, a.new_zeros(length - ends[-1], b.shape[2], dtype=dtype)])
+    return torch.cat([*parts, a.new_zeros(length - rest.start, b.shape[2], dtype=dtype)])
+
+
+def fused_gemm(
+    a: Tensor,
+    b: Tensor | Sequence[Tensor],
+    epilogue: Callable[..., Any],
+    *inputs: Tensor | float,
+    offsets: Tensor | None = None,
+    a_scale: Tensor | None = None,
+    b_scale: Tensor | None = None,
+    out_dtype: torch.dtype | Sequence[torch.dtype | None] | None = None,
+    precision: str | None = None,
+    batch_invariant: bool = False,
+    tile: str | None = None,
+) -> Any:
+    """What `torch_tilegemm.fused_gemm` computes."""
+    rights = [b] if isinstance(b, Tensor) else list(b)
+    floating = _default_dtype(a, rights[0], scaled=True)
+    reductions = _Reductions()
+
+    def run(a: Tensor, rights: list[Tensor], a_scale: Any, b_scale: Any, *inputs: Any) -> Any:
+        scales: Any = {"a_scale": a_scale, "b_scale": b_scale}
+        products = [gemm(a, each, **scales, out_dtype=torch.float64) for each in rights]
+        wide = [
+            x.double() if isinstance(x, Tensor) and x.is_floating_point() else x for x in inputs
+        ]
+        with reductions:
+            return epilogue(*products, *wide)
+
+    if offsets is None:
+        returned = run(a, rights, a_scale, b_scale, *inputs)
+        results = _listed(returned)
+    else:
+        if b_scale is not None and b_scale.numel() > 1 and b_scale.dim() < 3:
+            b_scale = b_scale.reshape(len(b_scale), 1, -1)
+        *groups, rest = _groups(offsets, len(a))
+        parts = []
+        for index, rows in [*enumerate(groups), (None, slice(0, 0))]:  # The last gives the forms.
+            cut = functools.partial(_of_group, index, rows)
+            part = run(a[rows], [*map(cut, rights)], *map(cut, (a_scale, b_scale, *inputs)))
+            parts.append(_listed(returned := part))
+        results = _listed(returned)
+
+    dims = [reductions.dim_of(result) for result in results]
+    if offsets is not None:
+        pieces = zip(*parts, strict=True)
+        results = [
+            _joined(x, dim, len(a) - rest.start) for x, dim in zip(pieces, dims, strict=True)
+        ]
+    dtypes = out_dtype if isinstance(out_dtype, Sequence) else [out_dtype] * len(results)
+    for index, (result, dim, dtype) in enumerate(zip(results, dims, dtypes, strict=True)):
+        usual = floating if result.is_floating_point() else result.dtype
+        usual = torch.promote_types(floating, torch.float32) if dim else usual
+        results[index] = _rounded(result, dtype or usual).contiguous()
+    return results[0] if isinstance(returned, Tensor) else tuple(results)
+
+
+class _Reductions(TorchFunctionMode):
+    """Notes which tensors are reductions, and gives the extremes of nothing a value."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._found: list[tuple[Tensor, int]] = []
+
+    def dim_of(self, result: Tensor) -> int:
+        """-1 or -2, or 0 for a full result."""
+        return next((dim for tensor, dim in self._found if tensor is result), 0)
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        name, kwargs = getattr(function, "__name__", "").removeprefix("special_"), kwargs or {}
+        x = args[0] if args else kwargs.get("input")
+        if name not in ("sum", "mean", "amax", "amin", "logsumexp"):
+            result = function(*args, **kwargs)
+            if isinstance(result, Tensor) and isinstance(x, Tensor) and self.dim_of(x):
+                self._found.append((result, self.dim_of(x)))  # It was detached.
+            return result
+        dim = args[1] if len(args) > 1 else kwargs.get("dim", kwargs.get("axis", -1))
+        dim = (dim[0] if isinstance(dim, Sequence) else dim) % x.dim() - x.dim()
+        if name in ("amax", "amin") and x.shape[dim] == 0:
+            result = torch.sum(*args, **kwargs) + (math.inf if name == "amin" else -math.inf)
+        else:
+            result = function(*args, **kwargs)
+        self._found.append((result, dim))
+        return result
+
+
+def _listed(returned: Any) -> list[Tensor]:
+    return [returned] if isinstance(returned, Tensor) else list(returned)
+
+
+def _groups(offsets: Tensor, length: int) -> list[slice]:
+    """The last holds what is past the last end."""
+    ends = [0, *offsets.long().clamp(0, length).cummax(0).values.tolist(), length]
+    return [slice(begin, end) for begin, end in itertools.pairwise(ends)]
+
+
+def _of_group(index: int | None, rows: slice, x: Any) -> Any:
+    if not isinstance(x, Tensor) or x.dim() < 2:
+        return x
+    if x.dim() == 2:
+        return x if len(x) == 1 else x[rows]
+    return x.new_zeros(x.shape[1:]) if index is None else x[index % len(x)]
+
+
+def _joined(pieces: Sequence[Tensor], dim: int, blank_rows: int) -> Tensor:
+    if dim == -2:
+        return torch.stack(tuple(pieces))[:-1]
+    return torch.cat([*pieces, pieces[-1].new_zeros(blank_rows, *pieces[-1].shape[1:])])
 
 
 def _default_dtype(a: Tensor, b: Tensor, scaled: bool) -> torch.dtype:
@@ -116,7 +229,9 @@ def _default_dtype(a: Tensor, b: Tensor, scaled: bool) -> torch.dtype:
     return torch.promote_types(a.dtype, b.dtype)
 
 
-def _function(name: str) -> Callable[[Tensor], Tensor]:
+def _function(name: _Transform) -> Callable[[Tensor], Tensor]:
+    if callable(name):
+        return lambda x: name(x.clone()).to(x.dtype)
     if name not in TRANSFORMS:
         raise ValueError(f"the transform is {name!r}, but must be one of {', '.join(TRANSFORMS)}")
     return TRANSFORMS[name]
@@ -130,7 +245,7 @@ def _times(scalar: complex, x: Tensor) -> Tensor:
     return x * (scalar if scalar.imag else scalar.real)
 
 
-def _transformed(name: str | None, x: Tensor, wide: torch.dtype = torch.float64) -> Tensor:
+def _transformed(name: _Transform | None, x: Tensor, wide: torch.dtype = torch.float64) -> Tensor:
     """The widened values of `x` after a transform, whose result is rounded to `x`'s type."""
     if x.is_complex():
         wide = torch.complex128
@@ -152,7 +267,7 @@ def _rounded(x: Tensor, dtype: torch.dtype) -> Tensor:
 
     The first rounding does no harm if every inexact value goes to its odd neighbour.
     """
-    if not dtype.is_floating_point or dtype.itemsize >= 4:
+    if not dtype.is_floating_point or dtype.itemsize >= 4 or not x.is_floating_point():
         return x.to(dtype)
     single = x.float()
     exact, nearest = x.detach(), single.detach()

@@ -109,7 +109,7 @@ def attached(architecture="sm_90", tiles=None, **options):
 
 def _program_image(graph, variant):
     """The emulator as a third run-time compiler. Its machine code is the path of a library."""
-    source = emit.kernel_source(graph, variant, _load_spec(_attached[-1][1]))
+    source = emit.kernel_source(graph, variant, _load_spec(_attached[-1][1] if _attached else None))
     flags = ("-fvisibility=default", *architecture_flags(variant.architecture))
     unit = Unit(compiler.keep_source("program.cpp", source.text), flags)
     return programs.Image(bytes(compiler.link("program", [unit])), source.shared_bytes)

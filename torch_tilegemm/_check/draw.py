@@ -122,7 +122,7 @@ def _with_plan(draw: "_Draw", case: Case, tile: Tile, device: torch.device) -> C
     if draw.one_in(4):
         plans = [tile.name]
     # Not torch.empty: `explain` resolves a negated scale, and initcheck would report that read.
-    tensors = {
+    tensors: dict[str, Any] = {
         name: view.of(torch.zeros(view.offset + view.span, dtype=view.dtype, device=device))
         for name, view in case.views().items()
     }

@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,7 +12,6 @@ from .table import FLOATS, INTEGERS, NARROW_FLOATS, OPERATIONS, TYPES
 
 VERSION = 1
 MAX_TENSORS, MAX_NUMBERS, MAX_RESULTS = 10, 8, 4  # As in csrc/epilogue/slots.h.
-MAX_NODES = 20_000  # Room for the gradient of the longest function that the tracer takes.
 REDUCERS = ("sum", "mean", "amax", "amin", "logsumexp")
 ARGUMENTS = ("product", "tensor", "number")
 
@@ -27,6 +26,12 @@ class Node(NamedTuple):
     """The places of earlier nodes."""
     value: float | None = None
     """An argument's index among those of its kind, or a constant's float, int or bool."""
+
+    @property
+    def slot(self) -> int:
+        """An argument's index."""
+        assert isinstance(self.value, int)
+        return self.value
 
 
 class Result(NamedTuple):
@@ -57,15 +62,9 @@ class Graph:
 
     def __post_init__(self) -> None:
         _require(self.arithmetic in FLOATS, "its arithmetic is neither float32 nor float64")
-        for name, count, allowed in [
-            ("products", self.products, range(3)),
-            ("tensors", self.tensors, range(MAX_TENSORS + 1)),
-            ("numbers", self.numbers, range(MAX_NUMBERS + 1)),
-            ("nodes", len(self.nodes), range(1, MAX_NODES + 1)),
-            ("results", len(self.results), range(1, MAX_RESULTS + 1)),
-        ]:
-            bounds = f"{allowed[0]} to {allowed[-1]}"
-            _require(_is_in(count, allowed), f"it has {count!r} {name}, but may have {bounds}")
+        _require(_is_in(self.products, range(3)), f"it has {self.products!r} products")
+        _require(_is_in(self.numbers, range(MAX_NUMBERS + 1)), f"it has {self.numbers!r} numbers")
+        _require(type(self.tensors) is int and self.tensors >= 0, "its tensors are not counted")
         for place, node in enumerate(self.nodes):
             _require(self._is_valid_node(place, node), f"node {place} is {node}")
         for result in self.results:
@@ -76,6 +75,10 @@ class Graph:
         return json.dumps({"version": VERSION, **self._fields()}, separators=(",", ":"))
 
     @property
+    def fits_slots(self) -> bool:
+        return self.tensors <= MAX_TENSORS and 1 <= len(self.results) <= MAX_RESULTS
+
+    @property
     def cost(self) -> int:
         """Roughly the instructions for each element."""
         rows = (OPERATIONS.get(node.operation) for node in self.nodes)
@@ -84,10 +87,11 @@ class Graph:
 
     def used(self, kind: str) -> list[int]:
         """The indices of the products, tensors or numbers that have a node."""
-        return sorted({int(node.value or 0) for node in self.nodes if node.operation == kind})
+        return sorted({node.slot for node in self.nodes if node.operation == kind})
 
     def __str__(self) -> str:
-        names, lines = [], []
+        names: list[str] = []
+        lines: list[str] = []
         for node in self.nodes:
             if node.operation in OPERATIONS:
                 arguments = ", ".join(names[place] for place in node.arguments)
@@ -141,28 +145,17 @@ def parse(text: str) -> Graph:
     try:
         fields = json.loads(text)
         version = fields.pop("version")
-        _require(version == VERSION, f"its version is {version!r}, and this release reads {VERSION}")
+        _require(
+            version == VERSION, f"its version is {version!r}, and this release reads {VERSION}"
+        )
         nodes = (Node(*node) for node in fields.pop("nodes"))
         results = tuple(Result(*result) for result in fields.pop("results"))
         frozen = tuple(node._replace(arguments=tuple(node.arguments)) for node in nodes)
-        return Graph(**fields, nodes=frozen, results=results)
+        graph = Graph(**fields, nodes=frozen, results=results)
     except (json.JSONDecodeError, AttributeError, KeyError, TypeError, RecursionError) as error:
         raise ValueError(f"the program is not valid: {error!r}") from error
-
-
-class Builder:
-    """Collects nodes, and merges those that are equal."""
-
-    def __init__(self) -> None:
-        self.nodes: list[Node] = []
-        self._places: dict[str, int] = {}
-
-    def add(self, node: Node) -> int:
-        # Unlike ==, the text tells -0.0 from 0.0, and finds a NaN again.
-        place = self._places.setdefault(repr(node), len(self.nodes))
-        if place == len(self.nodes):
-            self.nodes.append(node)
-        return place
+    _require(graph.fits_slots, f"it has {graph.tensors} tensors and {len(results)} results")
+    return graph
 
 
 def pruned(
@@ -189,8 +182,22 @@ def needed(nodes: Sequence[Node], roots: Iterable[int]) -> list[int]:
     return sorted(live)
 
 
+def dependents(nodes: Sequence[Node], is_source: Callable[[Node], bool]) -> set[int]:
+    """The places of the sources and of all that is computed from them."""
+    found: set[int] = set()
+    for place, node in enumerate(nodes):
+        if is_source(node) or not found.isdisjoint(node.arguments):
+            found.add(place)
+    return found
+
+
 def name_of(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def dtype_of(name: str) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, name)
+    return dtype
 
 
 def _require(condition: bool, complaint: str) -> None:
@@ -204,6 +211,6 @@ def _is_in(value: object, allowed: Sequence[int]) -> bool:
 
 def _is_constant(value: object, dtype: str) -> bool:
     if dtype in INTEGERS:
-        limits = torch.iinfo(getattr(torch, dtype))
+        limits = torch.iinfo(dtype_of(dtype))
         return _is_in(value, range(limits.min, limits.max + 1))
     return type(value) is (float if dtype in FLOATS else bool)

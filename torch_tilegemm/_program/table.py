@@ -101,6 +101,7 @@ _ROWS = [
     _row("pow", "::pow({0}, {1})", 60, NUMBERS, integers="math::integer_power({0}, {1})"),
     _row("sqrt", "::sqrt({0})", 8),
     _row("rsqrt", "math::rsqrt({0})", 4),
+    _row("hypot", "::hypot({0}, {1})", 25),
     # Comparisons, logic and choices. A clamp differs from `maximum` in its gradient at a tie.
     _test("eq", "=="),
     _test("ne", "!="),
@@ -115,6 +116,8 @@ _ROWS = [
     _row("where", "{0} ? {1} : {2}", 1, TYPES),
     _row("maximum", "math::maximum({0}, {1})", 2, TYPES),
     _row("minimum", "math::minimum({0}, {1})", 2, TYPES),
+    _row("fmax", "::fmax({0}, {1})", 1, NUMBERS, integers="math::maximum({0}, {1})"),
+    _row("fmin", "::fmin({0}, {1})", 1, NUMBERS, integers="math::minimum({0}, {1})"),
     _row("clamp_min", "math::maximum({0}, {1})", 2, NUMBERS),
     _row("clamp_max", "math::minimum({0}, {1})", 2, NUMBERS),
     # Rounding.

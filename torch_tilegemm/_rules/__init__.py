@@ -4,6 +4,7 @@ import torch
 
 from .. import _library, _routing, _verdicts
 from .._ops import library
+from .._program import autograd, evaluate
 from .._program.compile import compile_program
 from . import flops, functionalize, vmap
 from .lazy import when_imported
@@ -14,6 +15,11 @@ def register() -> None:
     library.impl("_prepare_routing", _prepare_routing, "CompositeExplicitAutograd")
     library.impl("_measure", _verdicts.measure, "CompositeExplicitAutograd")
     library.impl("_compile_program", compile_program, "CompositeExplicitAutograd")
+    library.impl("_describe_program", evaluate.describe, "CompositeExplicitAutograd")
+    library.impl("_fused_gemm_unfused", evaluate.run_unfused, "CompositeExplicitAutograd")
+    library.impl(
+        "_fused_gemm_differentiable", autograd.run_differentiably, "CompositeImplicitAutograd"
+    )
     vmap.register()
     functionalize.register()
     # These take up to a second to import, which a program that doesn't use them shouldn't pay.

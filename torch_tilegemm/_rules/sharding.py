@@ -14,14 +14,14 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 from torch.distributed.tensor._op_schema import OpSchema, OpStrategy, RuntimeSchemaInfo
 from torch.distributed.tensor._ops.utils import expand_to_full_mesh_op_strategy
 
-from .._ops import GEMM_OPS
+from .._ops import FORMULA_OPS
 from .arguments import named
 
 Labels = Sequence[str | None]  # None for a dimension that can't be sharded.
 
 
 def register() -> None:
-    for op in GEMM_OPS:
+    for op in FORMULA_OPS:
         # Every argument must be in the cache key. By default only the tensors are, so an activated
         # call would reuse a plain one's rule, and a scale the rule of a c.
         keywords = [argument.name for argument in op._schema.arguments if argument.kwarg_only]

@@ -8,12 +8,12 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_map_only
 
-from .._ops import GEMM_OPS, library, ops
+from .._ops import FORMULA_OPS, library, ops
 from .arguments import named
 
 
 def register() -> None:
-    for op in (*GEMM_OPS, ops.gemm_.default):
+    for op in (*FORMULA_OPS, ops.gemm_.default):
         torch.library.register_vmap(op, functools.partial(_rule, op), lib=library)
 
 
