@@ -62,6 +62,13 @@ def _fail_if_a_compiler_was_missing(report):
     return report
 
 
+@pytest.fixture(scope="session")
+def offline_planner(tmp_path_factory):
+    import offline
+
+    return offline.build_planner(tmp_path_factory.mktemp("planner"))
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return torch.device(request.param)

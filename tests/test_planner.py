@@ -13,8 +13,8 @@ EXTENTS = st.floats(0, 15).map(lambda exponent: round(2**exponent))
 
 
 @pytest.fixture(scope="module", autouse=True)
-def _h100(tmp_path_factory):
-    with offline.h100_planner(tmp_path_factory.mktemp("planner")):
+def _h100(offline_planner):
+    with offline.planning_for("H100", offline_planner):
         yield
 
 

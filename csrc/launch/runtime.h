@@ -6,6 +6,8 @@
 #include <cstdint>
 #include <string>
 
+#include "launch/device_rates.h"
+
 namespace tilegemm::detail {
 
 inline constexpr int kLargestCluster = 8;
@@ -13,10 +15,13 @@ inline constexpr int kLargestCluster = 8;
 struct Device {
   std::string architecture;  // "sm_90", "gfx942"
   int multiprocessors = 0;
-  int shared_bytes = 0;  // The most that one block can have.
+  int shared_bytes = 0;           // The most that one block can have.
+  int reserved_shared_bytes = 0;  // What each block takes beyond its own.
+  int resident_threads = 2048;    // On one multiprocessor.
   int64_t l2_bytes = 0;
   double gigahertz = 0;
   double gigabytes_per_second = 0;
+  Arithmetic arithmetic;
   // How many clusters of each size run at once, at one block to a multiprocessor. A cluster stays
   // within a group of multiprocessors, so the larger sizes leave some idle.
   int resident_clusters[kLargestCluster + 1] = {};

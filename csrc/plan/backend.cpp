@@ -42,12 +42,6 @@ struct Tuned {
   bool beats_vendor;
 };
 
-bool is_built_for(const Tile& tile, const Device& device) {
-  const std::string list = std::string(" ") + tile.architectures + " ";
-  return list.find(" " + device.architecture + " ") != std::string::npos &&
-         tile.shared_bytes <= device.shared_bytes;
-}
-
 Explanation explanation_of(const Plan& plan, const Signature& signature) {
   const bool swap = plan.choice.swap;
   return {.plan = to_string(plan.choice),
@@ -76,7 +70,7 @@ TileSummary summary_of(const Tile& tile) {
 
 // It passes the checks of a forced plan, so no file can bring in an invalid one.
 std::optional<Plan> stored_plan(const Signature& signature, const std::string& text,
-                                const Target& gpu) {
+                                const Gpu& gpu) {
   try {
     Plan plan = rank_plans(signature, text, gpu).front();
     plan.tuned = true;
@@ -92,13 +86,13 @@ std::optional<Plan> stored_plan(const Signature& signature, const std::string& t
 
 class KernelLibrary final : public Backend {
  public:
-  bool covers(int device) const override { return !target(device).tiles.empty(); }
+  bool covers(int device) const override { return !gpu_at(device).tiles.empty(); }
 
-  DeviceSummary summary(int device) const override { return summary_of(target(device).device); }
+  DeviceSummary summary(int device) const override { return summary_of(gpu_at(device).device); }
 
   std::vector<TileSummary> tiles(int device) const override {
     std::vector<TileSummary> summaries;
-    for (const Tile* tile : target(device).tiles) summaries.push_back(summary_of(*tile));
+    for (const Tile& tile : gpu_at(device).tiles) summaries.push_back(summary_of(tile));
     return summaries;
   }
 
@@ -119,7 +113,7 @@ class KernelLibrary final : public Backend {
   std::vector<Explanation> candidates(const Problem& problem, int device) const override {
     const Signature signature = signature_of(problem);
     std::vector<Explanation> explanations;
-    for (const Plan& plan : rank_plans(signature, problem.forced, target(device))) {
+    for (const Plan& plan : rank_plans(signature, problem.forced, gpu_at(device))) {
       explanations.push_back(explanation_of(plan, signature));
     }
     return explanations;
@@ -144,14 +138,10 @@ class KernelLibrary final : public Backend {
   }
 
  private:
-  const Target& target(int device) const {
+  const Gpu& gpu_at(int device) const {
     const std::lock_guard lock(mutex_);
-    if (const auto found = targets_.find(device); found != targets_.end()) return found->second;
-    Target target{query_device(device)};
-    for (const Tile& tile : built_tiles()) {
-      if (is_built_for(tile, target.device)) target.tiles.push_back(&tile);
-    }
-    return targets_[device] = std::move(target);
+    if (const auto found = gpus_.find(device); found != gpus_.end()) return found->second;
+    return gpus_.emplace(device, query_device(device)).first->second;
   }
 
   // Each thread has its own cache, so a repeated call takes no lock.
@@ -171,7 +161,7 @@ class KernelLibrary final : public Backend {
   }
 
   Decision decide_anew(const Request& request) const {
-    const Target& gpu = target(request.device);
+    const Gpu& gpu = gpu_at(request.device);
     if (const auto tuned = request.forced.empty() ? find_tuned(request) : std::nullopt) {
       if (const auto plan = stored_plan(request.signature, tuned->plan, gpu)) {
         return {*plan, &gpu.device, tuned->beats_vendor};
@@ -189,7 +179,7 @@ class KernelLibrary final : public Backend {
   }
 
   mutable std::mutex mutex_;
-  mutable std::map<int, Target> targets_;
+  mutable std::map<int, Gpu> gpus_;
   mutable std::map<int, std::map<std::string, Tuned>> tuned_;
   mutable std::atomic<uint64_t> tuning_version_ = 0;
 };

@@ -1,5 +1,5 @@
 // The cost model's constants. tools/cost_model/fit.py fits them to an H100, and rewrites this file.
-// Other GPUs use them with their own clock, bandwidth and multiprocessors, and `tune` corrects what
+// Other GPUs use them with their own clock, bandwidth, units and size, and `tune` corrects what
 // that gets wrong.
 #pragma once
 

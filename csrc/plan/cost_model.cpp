@@ -10,6 +10,8 @@
 namespace tilegemm::detail {
 namespace {
 
+constexpr Arithmetic kFitted;
+
 // Limits overlap, but not perfectly: two equal ones take a fifth longer than either.
 template <class... Clocks>
 double longest(Clocks... clocks) {
@@ -288,7 +290,8 @@ class Model {
 
     // An instruction takes n / 2 clocks, unless reading its operands takes longer.
     const double instructions = tile_.block_m / 64 * line_bytes / 32 * (plan_.b.planes > 1 ? 6 : 1);
-    const double instruction = std::max(tile_.block_n / 2.0, 16 + tile_.block_n / 4.0);
+    const double throttling = kFitted.warpgroup_matrix / device_.arithmetic.warpgroup_matrix;
+    const double instruction = std::max(throttling * tile_.block_n / 2, 16 + tile_.block_n / 4.0);
     // Promotion makes a step so long that waiting for a cluster is lost in it.
     const double drag = kClusterDrag * (choice_.cluster_m * choice_.cluster_n - 1) / tile_.stages;
     const double math =
@@ -333,16 +336,19 @@ class Model {
                    cut_lines(true) + cut_lines(false));
   }
 
+  // The fitted rate, scaled by how this card's units compare with an H100's.
   double multiply_adds_per_clock() const {
-    const int size = size_of(sum_type(s_.type));
+    const Arithmetic& own = device_.arithmetic;
+    const bool is_wide = size_of(real_type(s_.type)) == 8;
     if (tile_.family == Family::kFma) {
-      const bool has_half_the_units = device_.architecture == "sm_80";
-      return kFmaRate * 4 / size / (is_complex(s_.type) ? 2 : 1) / (has_half_the_units ? 2 : 1);
+      const double units = (is_wide ? own.float64 : own.float32) / kFitted.float32;
+      return kFmaRate * units / (is_complex(s_.type) ? 4 : 1);
     }
-    if (size == 8) return kFloat64MatrixRate;
-    if (tile_.math == Math::kSplit) return kSplitMatrixRate;
+    if (is_wide) return kFloat64MatrixRate * own.float64_matrix / kFitted.float64_matrix;
     if (tile_.math == Math::kNative && element_bytes(plan_.b) == 4) return kFloat64MatrixRate;
-    return kMatrixRate * 2 / element_bytes(plan_.b);
+    const double units = own.matrix / kFitted.matrix;
+    return units * (tile_.math == Math::kSplit ? kSplitMatrixRate
+                                               : kMatrixRate * 2 / element_bytes(plan_.b));
   }
 
   // Whether a portable kernel can store its sums the short way.

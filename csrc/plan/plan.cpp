@@ -230,6 +230,19 @@ void mark_streams(Launch& launch, const Device& device) {
 
 }  // namespace
 
+Gpu::Gpu(Device facts) : device(std::move(facts)) {
+  for (Tile tile : built_tiles()) {
+    const std::string list = std::string(" ") + tile.architectures + " ";
+    if (list.find(" " + device.architecture + " ") == std::string::npos) continue;
+    // The compiler has made the registers fit. The largest block leaves no shared memory over.
+    const int reserved = device.reserved_shared_bytes;
+    tile.blocks_per_sm =
+        std::min({tile.blocks_per_sm, device.resident_threads / tile.threads,
+                  (device.shared_bytes + reserved) / std::max(1, tile.shared_bytes + reserved)});
+    if (tile.blocks_per_sm > 0) tiles.push_back(tile);
+  }
+}
+
 std::optional<DType> operand_type(const Signature& signature, const Tile& tile) {
   const auto lists = [&](DType type) { return (tile.types & type_bit(type)) != 0; };
   if (!is_float8(signature.type)) {

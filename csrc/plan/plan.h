@@ -11,10 +11,12 @@
 
 namespace tilegemm::detail {
 
-// A GPU and the tiles that were built for it.
-struct Target {
+// A GPU and the tiles that were built for it. Their `blocks_per_sm` is what fits on this one.
+struct Gpu {
   Device device;
-  std::vector<const Tile*> tiles;
+  std::vector<Tile> tiles;
+
+  explicit Gpu(Device);
 };
 
 // What the cost model or a tuner decides.

@@ -43,10 +43,10 @@ int merit(const Signature& s, const Tile& tile) {
   return 2 * tile.merit + (operand_type(s, tile) == s.type);
 }
 
-std::vector<const Tile*> eligible_tiles(const Signature& s, const Target& target) {
+std::vector<const Tile*> eligible_tiles(const Signature& s, const Gpu& gpu) {
   std::vector<const Tile*> tiles;
-  for (const Tile* tile : target.tiles) {
-    if (!objection(s, *tile)) tiles.push_back(tile);
+  for (const Tile& tile : gpu.tiles) {
+    if (!objection(s, tile)) tiles.push_back(&tile);
   }
   const auto keep_if_any = [&](auto wanted) {
     if (std::ranges::any_of(tiles, wanted)) std::erase_if(tiles, std::not_fn(wanted));
@@ -222,13 +222,13 @@ class Search {
   const Device& device_;
 };
 
-const Tile& find_tile(std::string_view forced, const Target& target) {
+const Tile& find_tile(std::string_view forced, const Gpu& gpu) {
   std::string names;
-  for (const Tile* tile : target.tiles) {
-    if (forced.substr(0, forced.find('/')) == tile->name) return *tile;
-    names += std::string(names.empty() ? "" : ", ") + tile->name;
+  for (const Tile& tile : gpu.tiles) {
+    if (forced.substr(0, forced.find('/')) == tile.name) return tile;
+    names += std::string(names.empty() ? "" : ", ") + tile.name;
   }
-  refuse(forced, "is not built for " + target.device.architecture + "; the tiles are " + names);
+  refuse(forced, "is not built for " + gpu.device.architecture + "; the tiles are " + names);
 }
 
 Choice parse_choice(std::string_view forced, const Signature& s, const Tile& tile,
@@ -274,20 +274,20 @@ Choice parse_choice(std::string_view forced, const Signature& s, const Tile& til
 
 }  // namespace
 
-std::vector<Plan> rank_plans(const Signature& s, std::string_view forced, const Target& target) {
+std::vector<Plan> rank_plans(const Signature& s, std::string_view forced, const Gpu& gpu) {
   if (s.grouped() && !s.usual_epilogue) {
     throw std::invalid_argument("the result and bias of a grouped product of " +
                                 std::string(name_of(s.type)) + " can't have these types");
   }
-  const Device& device = target.device;
+  const Device& device = gpu.device;
   Search search(s, device);
   std::vector<Plan>& plans = search.plans;
   if (s.program.products == 0) {
     if (const auto plan = make_plan(s, {&kFinishTile}, device)) plans.push_back(*plan);
   } else if (forced.empty()) {
-    search.add_tiles(eligible_tiles(s, target));
+    search.add_tiles(eligible_tiles(s, gpu));
   } else {
-    const Tile& tile = find_tile(forced, target);
+    const Tile& tile = find_tile(forced, gpu);
     if (const auto reason = objection(s, tile)) refuse(forced, *reason);
     if (forced == tile.name) {
       search.add_tiles({&tile});
@@ -296,7 +296,7 @@ std::vector<Plan> rank_plans(const Signature& s, std::string_view forced, const 
     }
   }
   if (plans.empty()) {
-    throw std::invalid_argument("no tile built for " + target.device.architecture +
+    throw std::invalid_argument("no tile built for " + gpu.device.architecture +
                                 " can run this product: " + to_key(s));
   }
   std::ranges::stable_sort(plans, {}, &Plan::microseconds);

@@ -10,6 +10,11 @@
 
 namespace tilegemm::detail {
 
+constexpr DType real_type(DType type) {
+  if (!is_complex(type)) return type;
+  return type == DType::kComplex64 ? DType::kFloat32 : DType::kFloat64;
+}
+
 Epilogue transposed(Epilogue);
 
 // The same product as d^T = b^T a^T.

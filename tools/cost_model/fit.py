@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from offline import COST_MODEL, h100_planner
+from offline import COST_MODEL, build_planner, planning_for
 from scipy.optimize import least_squares
 
 import torch_tilegemm
@@ -139,7 +139,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         probe = Path(folder, "probe.cpp")
         probe.write_text(probe_source(names))
-        with h100_planner(Path(folder), probe) as library:
+        library = build_planner(Path(folder), probe)
+        with planning_for("H100", library):
             timings = read(args.files)
             predict = predictor(library, timings)
     report("before", timings, predict(start))

@@ -4,7 +4,6 @@
 #include <string>
 
 #include "launch/cuda/driver.h"
-#include "launch/device_rates.h"
 #include "launch/tile.h"
 
 namespace tilegemm::detail {
@@ -86,8 +85,9 @@ void* driver_entry_point(const char* name) {
 }
 
 Device query_device(int device) {
-  const int capability = 10 * attribute(cudaDevAttrComputeCapabilityMajor, device) +
-                         attribute(cudaDevAttrComputeCapabilityMinor, device);
+  cudaDeviceProp properties;
+  check(cudaGetDeviceProperties(&properties, device), "reading the GPU's properties");
+  const int capability = 10 * properties.major + properties.minor;
   const std::string architecture = "sm_" + std::to_string(capability);
   const ReportedRates rates{
       .architecture = architecture,
@@ -95,14 +95,18 @@ Device query_device(int device) {
       .kilohertz = attribute(cudaDevAttrClockRate, device),
       .memory_kilohertz = attribute(cudaDevAttrMemoryClockRate, device),
       .memory_bus_bits = attribute(cudaDevAttrGlobalMemoryBusWidth, device),
+      .name = properties.name,
   };
   Device facts{
       .architecture = architecture,
       .multiprocessors = rates.multiprocessors,
       .shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
+      .reserved_shared_bytes = int(properties.reservedSharedMemPerBlock),
+      .resident_threads = properties.maxThreadsPerMultiProcessor,
       .l2_bytes = attribute(cudaDevAttrL2CacheSize, device),
       .gigahertz = rates.gigahertz(),
       .gigabytes_per_second = rates.gigabytes_per_second(),
+      .arithmetic = rates.arithmetic(),
   };
   const bool has_hopper_kernels =
       std::ranges::any_of(built_tiles(), [](const Tile& tile) { return tile.persistent; });

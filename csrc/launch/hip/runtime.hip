@@ -6,8 +6,6 @@
 #include <stdexcept>
 #include <string>
 
-#include "launch/device_rates.h"
-
 namespace tilegemm::detail {
 namespace {
 
@@ -31,14 +29,17 @@ Device query_device(int device) {
       .kilohertz = properties.clockRate,
       .memory_kilohertz = properties.memoryClockRate,
       .memory_bus_bits = properties.memoryBusWidth,
+      .name = properties.name,
   };
   return {
       .architecture = architecture,
       .multiprocessors = rates.multiprocessors,
       .shared_bytes = static_cast<int>(properties.sharedMemPerBlock),
+      .resident_threads = properties.maxThreadsPerMultiProcessor,
       .l2_bytes = properties.l2CacheSize,
       .gigahertz = rates.gigahertz(),
       .gigabytes_per_second = rates.gigabytes_per_second(),
+      .arithmetic = rates.arithmetic(),
   };
 }
 
