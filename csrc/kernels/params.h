@@ -19,6 +19,18 @@ struct Batch {
   constexpr int64_t count() const { return outer * inner; }
 };
 
+// The group that a row of tiles belongs to. It is empty for a row of tiles that no group needs.
+struct alignas(16) GroupRows {
+  uint32_t begin, end;  // In the launch's slice.
+  uint32_t group;       // One past the last for the rows past the last end.
+  uint32_t first_tile_row;
+};
+
+// However the groups cut the rows.
+constexpr int64_t most_tile_rows(int64_t rows, int64_t groups, int tile_m) {
+  return (rows + smaller(groups + 1, rows) * (tile_m - 1)) / tile_m;
+}
+
 // Groups cut one axis at ends that only the device reads. A matrix that has one slice per group
 // steps by its `inner_stride`, and the batch is 1 x 1.
 struct Groups {
@@ -34,10 +46,14 @@ struct Groups {
   int64_t stride = 1;
   int64_t count = 0;
   int64_t first_row = 0;  // Of a slice of the problem. The ends count from the whole one's start.
+  int64_t extent = 0;     // Of the whole one's axis.
 
-  TILEGEMM_HOST_DEVICE int64_t end_of(int64_t group) const {
-    return type == DType::kInt32 ? static_cast<const int32_t*>(ends)[group * stride]
-                                 : static_cast<const int64_t*>(ends)[group * stride];
+  // Scratch that passes/groups.cpp fills in.
+  int64_t* safe_ends = nullptr;  // Ascending, and within the extent.
+  GroupRows* tile_rows = nullptr;
+
+  TILEGEMM_HOST_DEVICE int64_t begin_of(int64_t group) const {
+    return group == 0 ? 0 : safe_ends[group - 1];
   }
 };
 
@@ -72,8 +88,8 @@ struct SplitFlags {
   }
 };
 
-// How a dense launch numbers its work items: by tile, then split, then matrix. A cluster's blocks
-// have one item between them.
+// How a launch numbers its work items: by tile, then split, then matrix or group. A cluster's
+// blocks have one item between them.
 struct ItemOrder {
   uint32_t items = 1;
   Divisor tiles, splits, inner;

@@ -68,30 +68,26 @@ class WorkQueue {
     return true;
   }
 
-  // Indices only grow, so the walk over the groups resumes where it stopped.
   TILEGEMM_HOST_DEVICE bool next_grouped(WorkItem& item) {
     const Groups& groups = launch_.groups;
-    const bool by_rows = groups.axis == Groups::Axis::kRows;
-    const uint32_t total = by_rows ? launch_.m : launch_.k;
-    while (index_ >= end_index_) {
-      // One more group than the caller's holds the rows past the last end.
-      if (next_group_ >= groups.count + (by_rows && groups.fills_rest)) return false;
-      begin_ = end_;
-      // Clamping keeps bad offsets from causing any access out of bounds.
-      const int64_t end =
-          next_group_ == groups.count ? groups.first_row + total : groups.end_of(next_group_);
-      if (end > groups.first_row + begin_) end_ = smaller<int64_t>(end - groups.first_row, total);
-      tiles_m_ = by_rows ? (end_ - begin_ + tile_m_ - 1) / tile_m_ : launch_.tiles_m;
-      end_index_ += tiles_m_ * launch_.tiles_n;
-      ++next_group_;
+    if (index_ >= launch_.order.items) return false;
+    GroupRows rows{0, uint32_t(launch_.m)};
+    uint32_t tiles_m = launch_.tiles_m;
+    item.k_begin = 0, item.k_end = launch_.k;
+    if (groups.axis == Groups::Axis::kRows) {
+      rows = groups.tile_rows[index_ / launch_.tiles_n];
+      if (rows.begin == rows.end) return false;
+      tiles_m = (rows.end - rows.begin + tile_m_ - 1) / tile_m_;
+    } else {
+      rows.group = index_ / launch_.order.tiles;
+      rows.first_tile_row = rows.group * tiles_m;
+      item.k_begin = groups.begin_of(rows.group), item.k_end = groups.safe_ends[rows.group];
     }
-    item.blank = next_group_ > groups.count;
-    item.inner = item.blank ? 0 : next_group_ - 1;
+    item.blank = rows.group == groups.count;
+    if (item.blank) item.k_end = 0;
+    item.inner = item.blank ? 0 : rows.group;
     item.outer = item.split = 0;
-    item.k_begin = by_rows ? 0 : begin_;
-    item.k_end = item.blank ? 0 : by_rows ? launch_.k : end_;
-    const uint32_t tile = index_ - (end_index_ - tiles_m_ * launch_.tiles_n);
-    place(item, tile, tiles_m_, by_rows ? begin_ : 0, by_rows ? end_ : launch_.m,
+    place(item, index_ - rows.first_tile_row * launch_.tiles_n, tiles_m, rows.begin, rows.end,
           [](uint32_t lines_left) { return lines_left; });
     index_ += step_;
     return true;
@@ -122,9 +118,6 @@ class WorkQueue {
 
   const Launch& launch_;
   uint32_t tile_m_, tile_n_, index_, step_;
-  // The group in hand: its range along the cut axis, its rows of tiles, and where its items end.
-  uint32_t begin_ = 0, end_ = 0;
-  uint32_t tiles_m_ = 0, end_index_ = 0, next_group_ = 0;
 };
 
 }  // namespace tilegemm::detail

@@ -13,18 +13,6 @@ struct CombineParams {
   uint32_t blocks_per_matrix;
 };
 
-// Where the first `count` groups end, in the whole problem. An end is raised to the one before it.
-TILEGEMM_DEVICE int64_t end_of_groups(const Combine& combine, int64_t count) {
-  const int lane = arch::thread_index() % arch::kWaveSize;
-  int64_t end = 0;
-  for (int64_t group = lane; group < count; group += arch::kWaveSize) {
-    end = larger(end, combine.groups.end_of(group));
-  }
-  for (int mask = 1; mask < arch::kWaveSize; mask *= 2)
-    end = larger(end, exchange(end, lane, mask));
-  return end;
-}
-
 template <class Value>
 struct CombineKernel {
   static constexpr int kThreads = 256;
@@ -56,8 +44,7 @@ struct CombineKernel {
     int64_t first_piece = 0, length = combine.length, whole_length = combine.whole_length;
     bool is_blank = false;
     if (groups.axis == Groups::Axis::kRows && combine.reduction.of_columns) {
-      const int64_t begin = smaller(end_of_groups(combine, line.inner), whole_length);
-      const int64_t end = smaller(larger(begin, groups.end_of(line.inner)), whole_length);
+      const int64_t begin = groups.begin_of(line.inner), end = groups.safe_ends[line.inner];
       const auto in_slice = [&](int64_t row) {
         return smaller(larger<int64_t>(row - groups.first_row, 0), combine.length);
       };
@@ -65,7 +52,7 @@ struct CombineKernel {
       length = in_slice(end) - in_slice(begin);
       whole_length = end - begin;
     } else if (groups.axis == Groups::Axis::kRows) {
-      is_blank = groups.first_row + line.row >= end_of_groups(combine, groups.count);
+      is_blank = groups.first_row + line.row >= groups.begin_of(groups.count);
     }
 
     Value total = neutral<kReducer, Value>();

@@ -30,6 +30,9 @@ void launch_packs(std::span<const PackJob>, const Stream&);
 // `data` and `bytes` are multiples of 16.
 void launch_clear(void* data, int64_t bytes, const Stream&);
 
+// Fills in the tables of a grouped launch, for tiles of `tile_m` rows.
+void launch_group_index(const Launch&, int tile_m, const Device&, const Stream&);
+
 // Adds up partial sums in a fixed order, then runs the formula, with any types, on them.
 struct Reduce {
   Matrix partials;  // Row-major, of a sum type, in rows that start on 16 bytes.

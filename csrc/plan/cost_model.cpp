@@ -36,7 +36,12 @@ class Model {
     matrices_ = double(slice.outer) * slice.inner;
     double tiles_m = ceil_div(slice.m, tile_.block_m * choice_.cluster_m);
     // On average, a group wastes half a tile or half a step.
-    if (s_.group_axis == Groups::Axis::kRows) tiles_m += s_.groups / 2.0;
+    if (s_.group_axis == Groups::Axis::kRows) {
+      // As many as get a row, if the rows fall at random.
+      used_groups_ = std::max(1.0, s_.groups * -std::expm1(-m_ / std::max<int64_t>(1, s_.groups)));
+      tiles_m = std::max(used_groups_, m_ / tile_.block_m / choice_.cluster_m + used_groups_ / 2);
+      tile_rows_of_group_ = tiles_m / used_groups_;
+    }
     if (s_.group_axis == Groups::Axis::kDepth) {
       matrices_ = std::max<int64_t>(1, s_.groups);
       k_ = k_ / matrices_ + tile_.block_k / 2;
@@ -57,7 +62,8 @@ class Model {
                             : tile_.family == Family::kUnaligned ? unaligned()
                                                                  : blocks();
     const int launches = plan_.reduces ? s_.program.products : 1;
-    return plan_.slices * (launches * (pack() + multiply + reduce()) + combine());
+    return plan_.slices *
+           (launches * (pack() + s_.grouped() * kReduceLaunch + multiply + reduce()) + combine());
   }
 
  private:
@@ -68,7 +74,7 @@ class Model {
   double elements(const OperandSignature& operand, double extent) const {
     if (s_.grouped()) {
       const bool per_group = s_.group_axis == Groups::Axis::kRows && operand.varies_inner;
-      return extent * plan_.slice.k * (per_group ? s_.groups : 1);
+      return extent * plan_.slice.k * (per_group ? used_groups_ : 1);
     }
     return extent * k_ * (operand.varies_outer ? plan_.slice.outer : 1) *
            (operand.varies_inner ? plan_.slice.inner : 1);
@@ -186,13 +192,15 @@ class Model {
 
   // The blocks, side by side in the grid, that load the same lines of a or of b at the same time.
   double neighbours(bool of_a) const {
-    const bool is_common = of_a == shares_a(tile_, choice_.cluster_m, choice_.cluster_n);
+    const bool is_common = of_a == (s_.group_axis != Groups::Axis::kRows &&
+                                    shares_a(tile_, choice_.cluster_m, choice_.cluster_n));
     const int most = choice_.placed ? (is_common ? kPatchWidth : kPatchLength) : 1 + is_common;
     return std::min<double>(most, readers(of_a));
   }
 
   // The clusters that load each line of a or of b.
   double readers(bool of_a) const {
+    if (!of_a && s_.group_axis == Groups::Axis::kRows) return tile_rows_of_group_;
     return std::ceil(of_a ? n_ / tile_.block_n / choice_.cluster_n
                           : m_ / tile_.block_m / choice_.cluster_m);
   }
@@ -462,6 +470,7 @@ class Model {
   const Device& device_;
   double m_, n_, k_, matrices_;  // Of a slice.
   double splits_, steps_, clusters_;
+  double used_groups_ = 1, tile_rows_of_group_ = 1;
   double outputs_, c_bytes_;  // For each sum.
   int result_bytes_;
 };

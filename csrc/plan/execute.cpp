@@ -102,7 +102,13 @@ class Execution {
         .epilogue = problem_.epilogue,
     };
     launch.splits = std::max<int64_t>(1, ceil_div(launch.k, launch.split_depth));
-    if (launch.groups.axis == Groups::Axis::kRows) launch.groups.first_row = at.m;
+    if (Groups& groups = launch.groups; plan_.signature.grouped()) {
+      const bool cuts_rows = groups.axis == Groups::Axis::kRows;
+      groups.first_row = cuts_rows ? at.m : 0;
+      groups.extent = cuts_rows ? problem_.m : problem_.k;
+      groups.safe_ends = reinterpret_cast<int64_t*>(scratch_ + plan_.scratch.safe_ends.offset);
+      groups.tile_rows = reinterpret_cast<GroupRows*>(scratch_ + plan_.scratch.tile_rows.offset);
+    }
     if (plan_.slices > 1)
       for_each_matrix(launch.epilogue, [&](Matrix& it) { it = moved(it, at, at.m, at.n); });
     return launch;
@@ -138,6 +144,7 @@ class Execution {
     const KernelHandle* compiled = program_ && !plan_.reduces ? &program_->kernel() : nullptr;
     if (!compiled)
       launch.rounding_run = rounding_run(launch.epilogue, sum_type(problem_.type), launch.n);
+    launch_group_index(launch, tile.block_m * launch.cluster_m, device_, stream_);
     arrange_tiles(launch, tile, device_);
     tile.launch(tile, compiled, launch, stream_);
   }

@@ -71,6 +71,15 @@ Buffer append(int64_t& bytes, int element_bytes, int64_t lines, int64_t length, 
   return buffer;
 }
 
+// In one matrix of a slice, at most, for any of the plan's kernels.
+int64_t tile_rows_of(const Plan& plan) {
+  const Signature& s = plan.signature;
+  const int block_m = plan.choice.tile->block_m;
+  const int tile_m = s.program.is_present ? std::min(block_m, kFinishRows) : block_m;
+  if (s.group_axis == Groups::Axis::kRows) return most_tile_rows(plan.slice.m, s.groups, tile_m);
+  return ceil_div(plan.slice.m, tile_m) * std::max<int64_t>(1, s.groups);
+}
+
 Scratch lay_out_scratch(const Plan& plan) {
   const Signature& signature = plan.signature;
   const Slice& slice = plan.slice;
@@ -106,6 +115,14 @@ Scratch lay_out_scratch(const Plan& plan) {
     scratch.column_partials =
         append(scratch.bytes, size, ceil_div(slice.m, tile.reduced_rows) + signature.groups,
                slice.n, slice.inner, slice.outer, program.column_reductions);
+  }
+  if (signature.grouped()) {
+    const auto append_table = [&](int64_t bytes) {
+      return append(scratch.bytes, 1, 1, bytes, 1, 1, 1);
+    };
+    scratch.safe_ends = append_table(signature.groups * sizeof(int64_t));
+    if (signature.group_axis == Groups::Axis::kRows)
+      scratch.tile_rows = append_table(tile_rows_of(plan) * sizeof(GroupRows));
   }
   if (plan.b.packed && plan.b.planes > 1) {
     scratch.any_flag = append(scratch.bytes, 1, 1, 1, 1, 1, 1);
@@ -160,7 +177,9 @@ bool fit_slices(Plan& plan, const Device& device) {
   const int64_t most_items = device.architecture.starts_with("gfx") ? 1 << 21 : kLaunchLimit;
   const Signature& s = plan.signature;
   const Tile& tile = *plan.choice.tile;
-  const int64_t limit = plan.a.packed || plan.b.packed ? kPackingScratchLimit : kScratchLimit;
+  // No slicing shortens the table of the groups' ends.
+  const int64_t limit = (plan.a.packed || plan.b.packed ? kPackingScratchLimit : kScratchLimit) +
+                        s.groups * sizeof(int64_t);
   Slice& slice = plan.slice;
   slice = {s.outer, s.inner, std::min(s.m, kLaunchLimit), std::min(s.n, kLaunchLimit), s.k};
   if (s.k > kLaunchLimit) {
@@ -169,11 +188,9 @@ bool fit_slices(Plan& plan, const Device& device) {
     plan.reduces = true;
     slice.k = kLaunchLimit / plan.split_depth * plan.split_depth;
   }
-  const int shortest = s.program.is_present ? std::min(tile.block_m, kFinishRows) : tile.block_m;
   while (true) {
     plan.scratch = lay_out_scratch(plan);
-    const double items = double(slice.outer) * slice.inner * std::max<int64_t>(1, s.groups) *
-                         ceil_div(slice.m, shortest) *
+    const double items = double(slice.outer) * slice.inner * tile_rows_of(plan) *
                          ceil_div(slice.n, tile.block_n / plan.products()) *
                          std::max<int64_t>(1, ceil_div(slice.k, plan.split_depth));
     if (items <= most_items && plan.scratch.bytes <= limit) break;
@@ -305,9 +322,11 @@ void arrange_tiles(Launch& launch, const Tile& tile, const Device& device) {
   launch.tiles_n = ceil_div(launch.n, tile_n);
 
   int64_t tile_rows = launch.tiles_m * launch.batch.count() * launch.splits / launch.cluster_k;
-  if (launch.groups.axis == Groups::Axis::kRows) tile_rows += launch.groups.count;
+  if (launch.groups.axis == Groups::Axis::kRows)
+    tile_rows = most_tile_rows(launch.m, launch.groups.count, tile_m);
   if (launch.groups.axis == Groups::Axis::kDepth) tile_rows *= launch.groups.count;
-  int64_t clusters = tile_rows * launch.tiles_n;
+  const int64_t items = tile_rows * launch.tiles_n;
+  int64_t clusters = items;
   // A cluster that adds up splits overwrites its stages, so it takes only one tile.
   const bool persistent = tile.persistent && launch.cluster_k == 1;
   if (persistent) clusters = std::min(clusters, resident_clusters(tile, cluster, device));
@@ -327,6 +346,7 @@ void arrange_tiles(Launch& launch, const Tile& tile, const Device& device) {
   const uint32_t lines = by_columns ? launch.tiles_n : launch.tiles_m;
   const int64_t bands = std::max<int64_t>(1, std::llround(lines / side));
   launch.order = order_items(launch, ceil_div(lines, bands), by_columns);
+  launch.order.items = items;
 }
 
 }  // namespace tilegemm::detail

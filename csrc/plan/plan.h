@@ -58,6 +58,7 @@ struct Buffer {
 struct Scratch {
   Buffer a, b, partials;
   Buffer row_partials, column_partials;  // Of a program: a plane for each reduction.
+  Buffer safe_ends, tile_rows;           // See Groups.
   Buffer any_flag, a_flags, b_flags;     // Side by side and last, so that one call clears them.
   int64_t bytes = 0;
 };

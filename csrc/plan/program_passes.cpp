@@ -78,6 +78,7 @@ void ProgramPasses::finish(const Launch& slice, const Matrix& first_sums,
                 .groups = slice.groups,
                 .epilogue = slice.epilogue};
   direct_reductions(launch);
+  launch_group_index(launch, kFinishRows, device_, stream_);
   arrange_tiles(launch, kFinishTile, device_);
   kFinishTile.launch(kFinishTile, &kernel_, launch, stream_);
 }
