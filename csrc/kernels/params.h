@@ -64,16 +64,20 @@ enum class Math : uint8_t { kNative, kTf32, kSplit };
 enum class Major : uint8_t { kK, kMN };
 
 // Split float32 values are scaled by this first, which makes every bit of the smallest subnormal a
-// normal bfloat16. So only large values are out of the three parts' reach.
+// normal bfloat16. So only large finite values are out of the three parts' reach.
 inline constexpr double kSplitScale = 1 << 24;
 
-// Marks the rows of an operand that hold such a value, or an infinity or a NaN.
+TILEGEMM_HOST_DEVICE bool is_infinite(float value) { return ::fabsf(value) > 0x1.fffffep127f; }
+
+// Marks the rows of an operand that hold such a value.
 struct SplitFlags {
   Matrix bytes;  // Shaped like the operand, but broadcast along K.
   int8_t* any = nullptr;
   float limit = 0;
 
-  TILEGEMM_HOST_DEVICE bool admits(float value) const { return ::fabsf(value) < limit; }
+  TILEGEMM_HOST_DEVICE bool admits(float value) const {
+    return !(::fabsf(value) >= limit) | is_infinite(value);
+  }
 
   template <class Item>
   TILEGEMM_HOST_DEVICE int8_t& at(const Item& item, int64_t row, int64_t column) const {
@@ -85,6 +89,26 @@ struct SplitFlags {
   template <class Item>
   TILEGEMM_HOST_DEVICE void raise(const Item& item, int64_t row, int64_t column) const {
     at(item, row, column) = *any = 1;
+  }
+};
+
+// The lower triangle of a Gram matrix, in squares of whole tiles. Its right half, turned about,
+// fills the corner above the diagonal of its left half, and the launch walks that rectangle.
+struct Triangle {
+  uint32_t squares = 0;                    // Along the diagonal, or 0 if the launch has every tile.
+  uint32_t row_bits = 0, column_bits = 0;  // A square has 2^bits tiles each way.
+  uint32_t last_row = 0, last_column = 0;  // Of the matrix's tiles.
+
+  constexpr uint32_t tiles_m() const { return (squares | 1) << row_bits; }
+  constexpr uint32_t tiles_n() const { return (squares + 1) / 2 << column_bits; }
+
+  // From the rectangle's tile to the matrix's. One past the edge repeats its neighbour's work.
+  TILEGEMM_HOST_DEVICE void unfold(uint32_t& row, uint32_t& column) const {
+    const uint32_t down = row >> row_bits, across = column >> column_bits, gap = ~squares & 1;
+    const bool is_turned = down < across + gap;
+    row += ((is_turned ? squares - 1 - down : down - gap) - down) << row_bits;
+    column += ((is_turned ? squares - gap - across : across) - across) << column_bits;
+    row = smaller(row, last_row), column = smaller(column, last_column);
   }
 };
 
@@ -136,6 +160,7 @@ struct Launch {
   uint32_t tiles_m = 1;  // Per matrix. A cluster's tiles count as one.
   uint32_t tiles_n = 1;
   ItemOrder order;
+  Triangle triangle;
   int cluster_m = 1;
   int cluster_n = 1;
   int cluster_k = 1;  // If not 1, it equals `splits`, and a cluster adds up its own partial sums.

@@ -108,8 +108,11 @@ class WorkQueue {
     const Width width = lines_left < order.band ? last_width(lines_left) : Width(order.band);
     const uint32_t steps = within / width, line = first_line + within - steps * width;
     const uint32_t along = band % 2 ? length - 1 - steps : steps;
-    const uint32_t row = row_begin + (order.bands_of_columns ? along : line) * tile_m_;
-    const uint32_t column = (order.bands_of_columns ? line : along) * tile_n_;
+    uint32_t down = order.bands_of_columns ? along : line;
+    uint32_t across = order.bands_of_columns ? line : along;
+    if (launch_.triangle.squares) [[unlikely]]
+      launch_.triangle.unfold(down, across);
+    const uint32_t row = row_begin + down * tile_m_, column = across * tile_n_;
     item.row = row;
     item.column = column;
     item.rows = smaller(tile_m_, row_end - row);

@@ -12,6 +12,8 @@ struct Arithmetic {
   double matrix = 1325;  // 16-bit, summed in float32, on mma.sync, MFMA or WMMA.
   double float64_matrix = 128;
   double warpgroup_matrix = 2048;  // On wgmma.
+
+  bool operator==(const Arithmetic&) const = default;
 };
 
 // Any of the clocks and the width may be zero: Jetson Thor's driver, for one, knows no memory
@@ -46,7 +48,7 @@ struct ReportedRates {
       if (architecture == each) return {128, 2, 1024, 2};
     }
     if (architecture.starts_with("sm_")) return {128, 2, is_named("GeForce") ? 256.0 : 512.0, 2};
-    if (architecture == "gfx90a") return {64, 64, 512, 128};
+    if (architecture == "gfx90a") return {128, 64, 512, 128};
     if (architecture == "gfx950") return {128, 64, 2048, 64};
     if (architecture.starts_with("gfx9")) return {128, 64, 1024, 128};
     // On Radeon, HIP counts a pair of compute units as one multiprocessor.

@@ -7,6 +7,7 @@
 #include "kernels/schedule.h"
 #include "kernels/split.h"
 #include "launch/built_kernel.h"
+#include "passes/parts.h"
 #include "passes/passes.h"
 
 namespace tilegemm::detail {
@@ -113,11 +114,15 @@ struct Transpose {
   }
 };
 
-// Any source. A thread writes a run of one row. Splitting plain float32 is common enough to have a
-// copy without the other types and the transforms, whose registers leave too few loads in flight.
-template <class Value, bool kOnlySplits = false>
+// Splitting plain float32 is common enough to have a copy of Convert without the other types and
+// the transforms, whose registers leave too few loads in flight.
+enum class Source { kAny, kPlainToSplit, kInParts };
+
+// A thread writes a run of one row.
+template <class Value, Source kSource = Source::kAny>
 struct Convert {
-  static constexpr int kBlocksPerSm = kOnlySplits ? 6 : 2;
+  static constexpr bool kOnlySplits = kSource == Source::kPlainToSplit;
+  static constexpr int kBlocksPerSm = kOnlySplits ? 6 : kSource == Source::kInParts ? 4 : 2;
   static constexpr int kLength = sizeof(Value) == 4 ? 8 : 2;
 
   static int64_t threads(const PackJob& pack) {
@@ -138,6 +143,8 @@ struct Convert {
     Array<Value, kLength> values;
     if constexpr (kOnlySplits) {
       values = run.template read<float, float>(pack.source);
+    } else if constexpr (kSource == Source::kInParts) {
+      values = read_parts<Value>(pack.source, pack.parts, run);
     } else {
       values = read_any<Value>(pack.source, run);
     }
@@ -150,7 +157,8 @@ struct Convert {
     if constexpr (std::is_same_v<Value, float>) {
       if (kOnlySplits || pack.plane_stride) return split(pack, run, values);
     }
-    with_type<Value, AllTypes>(pack.target.type, [&](auto stored) {
+    using Targets = std::conditional_t<kSource == Source::kAny, AllTypes, Value>;
+    with_type<Value, Targets>(pack.target.type, [&](auto stored) {
       run.template write<decltype(stored)>(pack.target, values);
     });
   }
@@ -214,9 +222,14 @@ using PackLauncher = void (*)(std::span<const PackJob>, const Stream&);
 
 PackLauncher launcher_for(const PackJob& pack) {
   const Matrix& source = pack.source;
+  if (pack.parts != Parts::kNone) {
+    return source.type == DType::kComplex64 ? launch_with<Convert<float, Source::kInParts>>
+                                            : launch_with<Convert<double, Source::kInParts>>;
+  }
   if (pack.plane_stride) {
     const bool is_plain = source.type == DType::kFloat32 && is_resolved(source);
-    return is_plain ? launch_with<Convert<float, true>> : launch_with<Convert<float>>;
+    return is_plain ? launch_with<Convert<float, Source::kPlainToSplit>>
+                    : launch_with<Convert<float>>;
   }
   if (source.type == pack.target.type && is_resolved(source)) {
     if (source.column_stride == 1) return launch_with<Realign>;

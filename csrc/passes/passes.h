@@ -10,6 +10,14 @@
 
 namespace tilegemm::detail {
 
+// How a complex matrix stands for a real one. With a's parts side by side and b in blocks, the real
+// product has the complex one's parts side by side.
+enum class Parts : uint8_t {
+  kNone,
+  kSideBySide,  // x + iy is the row (x, y).
+  kBlocks,      // It is the rows (x, y) and (-y, x). Their transpose is the conjugate's block.
+};
+
 // Copies `source` into `target`, resolving its type, bits and transform on the way. The target is
 // row-major, and each row is filled up to whole sectors with zeros.
 struct PackJob {
@@ -18,6 +26,7 @@ struct PackJob {
   int64_t rows = 0;
   int64_t columns = 0;
   Batch batch;
+  Parts parts = Parts::kNone;  // The rows and columns are the real matrix's.
 
   // To split float32: the target is three bfloat16 planes.
   int64_t plane_stride = 0;
@@ -47,11 +56,25 @@ struct Reduce {
 
 void launch_reduce(const Reduce&, const Stream&);
 
-// Redoes with plain float32 FMA the outputs of a split float32 launch whose row of a or column of b
-// was flagged. `launch` has the unsplit operands, and no other tiling than its splits.
+// Writes the transpose of `source` to `target`. If they are one matrix, its upper triangle becomes
+// the transpose of the lower.
+struct Mirror {
+  Matrix source;
+  Matrix target;
+  int64_t rows = 0;  // Of the source.
+  int64_t columns = 0;
+  Batch batch;
+  bool conjugates = false;  // In place, that also makes the diagonal real.
+};
+
+void launch_mirror(const Mirror&, const Stream&);
+
+// Redoes with plain float32 FMA the outputs of a split float32 launch whose scaled sums may have
+// overflowed. `launch` has the unsplit operands, and no other tiling than its splits.
 struct Repair {
   Launch launch;
   SplitFlags b_flags;
+  bool is_in_parts = false;
 };
 
 void launch_repair(Repair, const Device&, const Stream&);

@@ -1,113 +1,158 @@
-// Redoes with plain FMA the few results that split float32 can't give: those whose row of a or
-// column of b holds an infinity, a NaN or a huge value. Nearly always it finds none, and exits.
+// Redoes with plain FMA the few results that split float32 can't give: those whose scaled sum has
+// overflowed. Only a flagged row of a or column of b can do that, so nearly always it just exits.
 #include "epilogue/formula.h"
 #include "epilogue/run_patch.h"
 #include "kernels/schedule.h"
 #include "launch/built_kernel.h"
+#include "passes/parts.h"
 #include "passes/passes.h"
-#include "tile/gemm.h"
 
 namespace tilegemm::detail {
 namespace {
 
 struct RepairKernel {
-  // Small tiles spread one bad row over many multiprocessors.
-  static constexpr int kSide = 32;
+  // Larger tiles would spread one bad row over too few multiprocessors.
+  static constexpr int kSide = 64;
   static constexpr int kDepth = 64;
   static constexpr int kThreads = 256;
   static constexpr int kMinBlocks = 2;
   static constexpr bool kOnTarget = true;
-  static constexpr int kPerThread = 2;  // Rows, and columns.
+  static constexpr int kPerThread = 4;  // Rows, and columns. They are kAcross apart.
   static constexpr int kAcross = kSide / kPerThread;
 
+  using Quad = Vector<float, 4>;
+  using Lines = Quad[kSide][kDepth / 4 + 1];  // One more, so that neighbours use other banks.
   struct Shared {
-    SharedTile<float, RowMajor<kSide, kDepth, kDepth + 1>> a, b;
-    bool flagged[2 * kSide];  // The tile's rows, then its columns.
+    Lines a, b;
+    bool has_work;
   };
   static constexpr int kSharedBytes = sizeof(Shared);
 
-  static constexpr int kRun = kSide * kDepth / kThreads;
-  using Fetched = RegisterTile<float, BlockRaked<kSide, kDepth, kThreads, kRun>>;
+  static constexpr int kRun = kSide * kDepth / kThreads;  // That a thread fetches.
+  using Fetched = Array<float, kRun>;
+  using Sums = Array<float, kPerThread * kPerThread>;
 
   static TILEGEMM_DEVICE void run(const Repair& repair) {
     if (!*repair.b_flags.any) return;
     const Launch& launch = repair.launch;
     Shared& shared = *reinterpret_cast<Shared*>(arch::shared_memory());
-    const int thread = arch::thread_index();
-    const int row = thread / kAcross, column = thread % kAcross;
 
     WorkQueue queue(launch, kSide, kSide, arch::block_index(), arch::block_count());
-    for (WorkItem item; queue.next(item);) {
-      if (!read_flags(repair, item, shared)) continue;
-
-      // Each step fetches one slice of K while it multiplies the one before.
-      Registers<float, kPerThread, kPerThread> sums = {};
-      for (int64_t k = item.k_begin; k < item.k_end + kDepth; k += kDepth) {
-        const Fetched a = fetch(launch.a, item, item.row, item.rows, k);
-        const Fetched b = fetch(transposed(launch.b), item, item.column, item.columns, k);
-        if (k > item.k_begin) {
-          gemm(tile<kPerThread, kDepth>(shared.a.view(), row, 0),
-               tile<kPerThread, kDepth>(shared.b.view(), column, 0), sums);
-        }
-        arch::sync_block();
-        store(a, shared.a.view());
-        store(b, shared.b.view());
-        arch::sync_block();
-      }
-
+    for (WorkItem item; queue.next_dense(item);) {
+      const uint32_t broken = find_broken(repair, item);
+      if (!in_any_thread(broken, shared)) continue;
+      Sums sums = multiply(repair, item, shared);
       TILEGEMM_NO_UNROLL
-      for (int index = 0; index < kPerThread * kPerThread; ++index) {
-        const int i = row * kPerThread + index % kPerThread;
-        const int j = column * kPerThread + index / kPerThread;
-        if (i < item.rows && j < item.columns && (shared.flagged[i] || shared.flagged[kSide + j])) {
-          const Run<1> element{.row = item.row + i,
-                               .column = item.column + j,
-                               .outer = item.outer,
-                               .inner = item.inner,
-                               .split_offset = item.split * launch.split_stride};
-          finish_run<Formula<>>(launch.epilogue, element, Array<float, 1>{sums[0]});
-        }
+      for (int index = 0; index < Sums::kSize; ++index) {
+        if (broken >> index & 1)
+          finish_run<Formula<>>(launch.epilogue, element(launch, item, index),
+                                Array<float, 1>{sums[0]});
         TILEGEMM_UNROLL
-        for (int next = 1; next < kPerThread * kPerThread; ++next) sums[next - 1] = sums[next];
+        for (int next = 1; next < Sums::kSize; ++next) sums[next - 1] = sums[next];
       }
     }
   }
+
+  // One of this thread's.
+  static TILEGEMM_DEVICE Run<1> element(const Launch& launch, const WorkItem& item, int index) {
+    return {.row = item.row + arch::thread_index() / kAcross + index / kPerThread * kAcross,
+            .column = item.column + arch::thread_index() % kAcross + index % kPerThread * kAcross,
+            .outer = item.outer,
+            .inner = item.inner,
+            .split_offset = item.split * launch.split_stride};
+  }
+
+  // A bit for each element. An overflow leaves it infinite or NaN, unless an activation hides that.
+  static TILEGEMM_DEVICE uint32_t find_broken(const Repair& repair, const WorkItem& item) {
+    const Launch& launch = repair.launch;
+    const Matrix& d = launch.epilogue.outputs[slot::kD];
+    uint32_t broken = 0;
+    with_type<float, UsualTypes>(d.type, [&]<class T>(T) TILEGEMM_INLINE_LAMBDA {
+      TILEGEMM_UNROLL
+      for (int index = 0; index < Sums::kSize; ++index) {
+        const Run<1> at = element(launch, item, index);
+        if (at.row >= launch.m || at.column >= launch.n) continue;
+        if (!launch.a_flags.at(item, at.row, 0) && !repair.b_flags.at(item, at.column, 0)) continue;
+        const float result = convert<float>(at.first<T>(d)[at.split_offset]);
+        const bool is_finite = result == result && !is_infinite(result);
+        broken |= (!is_finite || launch.epilogue.activation != Transform::kNone) << index;
+      }
+    });
+    return broken;
+  }
+
+  static TILEGEMM_DEVICE bool in_any_thread(bool mine, Shared& shared) {
+    arch::sync_block();
+    if (arch::thread_index() == 0) shared.has_work = false;
+    arch::sync_block();
+    if (mine) shared.has_work = true;
+    arch::sync_block();
+    return shared.has_work;
+  }
+
+  // Each step fetches one slice of K while it multiplies the one before.
+  static TILEGEMM_DEVICE Sums multiply(const Repair& repair, const WorkItem& item, Shared& shared) {
+    const Parts a_parts = repair.is_in_parts ? Parts::kSideBySide : Parts::kNone;
+    const Parts b_parts = repair.is_in_parts ? Parts::kBlocks : Parts::kNone;
+    Matrix b_lines = transposed(repair.launch.b);
+    b_lines.conjugated ^= repair.is_in_parts;
+    Sums sums = {};
+    for (int64_t k = item.k_begin; k < item.k_end + kDepth; k += kDepth) {
+      const Fetched a = fetch(repair.launch.a, a_parts, item, item.row, item.rows, k);
+      const Fetched b = fetch(b_lines, b_parts, item, item.column, item.columns, k);
+      if (k > item.k_begin) add_products(shared, sums);
+      arch::sync_block();
+      store(a, shared.a);
+      store(b, shared.b);
+      arch::sync_block();
+    }
+    return sums;
+  }
+
+  static TILEGEMM_DEVICE void add_products(const Shared& shared, Sums& sums) {
+    const int row = arch::thread_index() / kAcross, column = arch::thread_index() % kAcross;
+    TILEGEMM_UNROLL
+    for (int quad = 0; quad < kDepth / 4; ++quad) {
+      Quad a[kPerThread], b[kPerThread];
+      TILEGEMM_UNROLL
+      for (int i = 0; i < kPerThread; ++i) {
+        a[i] = shared.a[row + i * kAcross][quad], b[i] = shared.b[column + i * kAcross][quad];
+      }
+      TILEGEMM_UNROLL
+      for (int step = 0; step < 4 * Sums::kSize; ++step) {
+        const int k = step / Sums::kSize, index = step % Sums::kSize;
+        sums[index] = multiply_add(a[index / kPerThread].elements[k],
+                                   b[index % kPerThread].elements[k], sums[index]);
+      }
+    }
+  }
+
+  static TILEGEMM_DEVICE int fetched_line() { return arch::thread_index() / (kDepth / kRun); }
+  static TILEGEMM_DEVICE int fetched_k() { return arch::thread_index() % (kDepth / kRun) * kRun; }
 
   // The operands are the caller's, so they may have another type, bits and a transform.
-  static TILEGEMM_DEVICE Fetched fetch(const Matrix& lines, const WorkItem& item,
+  static TILEGEMM_DEVICE Fetched fetch(const Matrix& lines, Parts parts, const WorkItem& item,
                                        int64_t first_line, int count, int64_t k) {
-    const Coordinate mine = Fetched::Distribution::origin(this_thread());
-    const int64_t left = item.k_end - k - mine.column;
-    Fetched fetched = {};
-    if (mine.row < count && left > 0) {
-      const Run<kRun> run{.row = first_line + mine.row,
-                          .column = k + mine.column,
-                          .count = int(smaller<int64_t>(kRun, left)),
-                          .outer = item.outer,
-                          .inner = item.inner};
-      const Array<float, kRun> values = read_any<float>(lines, run);
-      TILEGEMM_UNROLL
-      for (int i = 0; i < kRun; ++i) fetched[i] = i < run.count ? values[i] : 0;
-    }
-    return fetched;
+    const int64_t left = item.k_end - k - fetched_k();
+    if (fetched_line() >= count || left <= 0) return {};
+    const Run<kRun> run{.row = first_line + fetched_line(),
+                        .column = k + fetched_k(),
+                        .count = int(smaller<int64_t>(kRun, left)),
+                        .outer = item.outer,
+                        .inner = item.inner};
+    Fetched values =
+        parts == Parts::kNone ? read_any<float>(lines, run) : read_parts<float>(lines, parts, run);
+    TILEGEMM_UNROLL
+    for (int i = 0; i < kRun; ++i) values[i] = i < run.count ? values[i] : 0;
+    return values;
   }
 
-  // Brings the item's flags into shared memory, and tells every thread whether any is set.
-  static TILEGEMM_DEVICE bool read_flags(const Repair& repair, const WorkItem& item,
-                                         Shared& shared) {
-    const int thread = arch::thread_index(), index = thread % kSide;
-    arch::sync_block();
-    if (thread < kSide) {
-      shared.flagged[thread] =
-          index < item.rows && repair.launch.a_flags.at(item, item.row + index, 0);
-    } else if (thread < 2 * kSide) {
-      shared.flagged[thread] =
-          index < item.columns && repair.b_flags.at(item, item.column + index, 0);
+  static TILEGEMM_DEVICE void store(const Fetched& values, Lines& lines) {
+    TILEGEMM_UNROLL
+    for (int i = 0; i < kRun; i += 4) {
+      lines[fetched_line()][(fetched_k() + i) / 4] = {values[i], values[i + 1], values[i + 2],
+                                                      values[i + 3]};
     }
-    arch::sync_block();
-    bool any = false;
-    for (const bool flag : shared.flagged) any |= flag;
-    return any;
   }
 };
 
@@ -120,6 +165,7 @@ void launch_repair(Repair repair, const Device& device, const Stream& stream) {
   // A cluster along K left no partial sums to mend.
   if (launch.cluster_k > 1) launch.splits = launch.cluster_k = 1;
   launch.order = order_items(launch, 1);
+  launch.triangle = {};
   // An odd number of blocks shares out a column of tiles as evenly as a row.
   launch_kernel<RepairKernel>(smaller<int64_t>(launch.order.items, 4 * device.multiprocessors - 1),
                               stream, repair);

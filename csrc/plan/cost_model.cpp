@@ -10,8 +10,6 @@
 namespace tilegemm::detail {
 namespace {
 
-constexpr Arithmetic kFitted;
-
 // Limits overlap, but not perfectly: two equal ones take a fifth longer than either.
 template <class... Clocks>
 double longest(Clocks... clocks) {
@@ -22,7 +20,7 @@ int element_bytes(const Feed& feed) { return size_of(feed.type) * feed.planes; }
 
 class Model {
  public:
-  Model(const Plan& plan, const Device& device)
+  Model(const Plan& plan, const Triangle& triangle, const Device& device)
       : plan_(plan),
         s_(plan.signature),
         choice_(plan.choice),
@@ -48,9 +46,10 @@ class Model {
     }
     splits_ = std::max(1.0, std::ceil(k_ / plan.split_depth));
     steps_ = std::ceil(std::min<double>(k_, plan.split_depth) / tile_.block_k);
-    clusters_ = matrices_ * tiles_m *
-                ceil_div(slice.n, tile_.block_n / plan.products() * choice_.cluster_n) * splits_ /
-                choice_.cluster_k;
+    const double tiles =
+        tiles_m * ceil_div(slice.n, tile_.block_n / plan.products() * choice_.cluster_n);
+    if (triangle.squares) share_ = double(triangle.tiles_m()) * triangle.tiles_n() / tiles;
+    clusters_ = matrices_ * tiles * share_ * splits_ / choice_.cluster_k;
     result_bytes_ = size_of(plan.reduces ? sum_type(s_.type) : s_.d_type);
   }
 
@@ -62,8 +61,10 @@ class Model {
                             : tile_.family == Family::kUnaligned ? unaligned()
                                                                  : blocks();
     const int launches = plan_.reduces ? s_.program.products : 1;
-    return plan_.slices *
-           (launches * (pack() + s_.grouped() * kReduceLaunch + multiply + reduce()) + combine());
+    return plan_.slices * (launches * (pack() + s_.grouped() * kReduceLaunch + multiply +
+                                       slower_units() + reduce()) +
+                           combine()) +
+           mirror();
   }
 
  private:
@@ -83,6 +84,25 @@ class Model {
   double operand_bytes(bool of_a) const {
     return of_a ? elements(s_.a, m_) * element_bytes(plan_.a)
                 : elements(s_.b, n_) * element_bytes(plan_.b);
+  }
+
+  // What the multiplications take beyond their time on an H100's units.
+  double slower_units() const {
+    const auto clocks_each = [&](const Arithmetic& units) {
+      const bool is_wide = size_of(real_type(s_.type)) == 8;
+      const bool is_plain = tile_.family == Family::kFma || tile_.block_k == 1 ||
+                            (tile_.math == Math::kNative && size_of(plan_.b.type) == 4);
+      if (is_plain)
+        return (is_complex(s_.type) ? 4 : 1) / (is_wide ? units.float64 : units.float32);
+      if (is_wide) return 1 / units.float64_matrix;
+      const double instructions = tile_.math == Math::kSplit ? 6 : size_of(plan_.b.type) / 2.0;
+      return instructions /
+             (tile_.family == Family::kWgmma ? units.warpgroup_matrix : units.matrix);
+    };
+    if (device_.arithmetic == Arithmetic{}) return 0;
+    return std::ceil(clusters_ * choice_.cluster_size() / device_.multiprocessors) * steps_ *
+           tile_.block_m * tile_.block_n * tile_.block_k *
+           std::max(0.0, clocks_each(device_.arithmetic) - clocks_each({}));
   }
 
   double pack() const {
@@ -107,14 +127,24 @@ class Model {
            memory(matrices_ * m_ * n_ * bytes, kPartialsShare);
   }
 
+  double mirror() const {
+    if (plan_.mirrored == Mirrored::kNothing) return 0;
+    const bool of_sums = plan_.mirrored == Mirrored::kSums;
+    const double bytes = double(s_.outer) * s_.inner * s_.m * s_.n *
+                         (of_sums ? result_bytes_ : size_of(s_.d_type) * outputs_);
+    return kReduceLaunch * (of_sums ? plan_.slices * (1 + (splits_ > 1)) : 1) +
+           memory(bytes, kPartialsShare);
+  }
+
   double combine() const {
     return kReduceLaunch * (s_.program.row_reductions + s_.program.column_reductions);
   }
 
   // Of the GEMM kernel, if it read and wrote everything once.
   double traffic() const {
-    const double results = matrices_ * m_ * n_;
-    const double operands = operand_bytes(true) + operand_bytes(false);
+    const double results = matrices_ * m_ * n_ * share_;
+    const bool is_one_operand = s_.gram != Gram::kNo && !plan_.a.packed && !plan_.b.packed;
+    const double operands = operand_bytes(true) + !is_one_operand * operand_bytes(false);
     if (plan_.reduces) {
       return memory(operands, kReadShare) +
              memory(results * splits_ * result_bytes_, kPartialsShare);
@@ -298,8 +328,7 @@ class Model {
 
     // An instruction takes n / 2 clocks, unless reading its operands takes longer.
     const double instructions = tile_.block_m / 64 * line_bytes / 32 * (plan_.b.planes > 1 ? 6 : 1);
-    const double throttling = kFitted.warpgroup_matrix / device_.arithmetic.warpgroup_matrix;
-    const double instruction = std::max(throttling * tile_.block_n / 2, 16 + tile_.block_n / 4.0);
+    const double instruction = std::max(tile_.block_n / 2.0, 16 + tile_.block_n / 4.0);
     // Promotion makes a step so long that waiting for a cluster is lost in it.
     const double drag = kClusterDrag * (choice_.cluster_m * choice_.cluster_n - 1) / tile_.stages;
     const double math =
@@ -344,19 +373,13 @@ class Model {
                    cut_lines(true) + cut_lines(false));
   }
 
-  // The fitted rate, scaled by how this card's units compare with an H100's.
   double multiply_adds_per_clock() const {
-    const Arithmetic& own = device_.arithmetic;
-    const bool is_wide = size_of(real_type(s_.type)) == 8;
-    if (tile_.family == Family::kFma) {
-      const double units = (is_wide ? own.float64 : own.float32) / kFitted.float32;
-      return kFmaRate * units / (is_complex(s_.type) ? 4 : 1);
-    }
-    if (is_wide) return kFloat64MatrixRate * own.float64_matrix / kFitted.float64_matrix;
+    const int size = size_of(sum_type(s_.type));
+    if (tile_.family == Family::kFma) return kFmaRate * 4 / size / (is_complex(s_.type) ? 2 : 1);
+    if (size == 8) return kFloat64MatrixRate;
+    if (tile_.math == Math::kSplit) return kSplitMatrixRate;
     if (tile_.math == Math::kNative && element_bytes(plan_.b) == 4) return kFloat64MatrixRate;
-    const double units = own.matrix / kFitted.matrix;
-    return units * (tile_.math == Math::kSplit ? kSplitMatrixRate
-                                               : kMatrixRate * 2 / element_bytes(plan_.b));
+    return kMatrixRate * 2 / element_bytes(plan_.b);
   }
 
   // Whether a portable kernel can store its sums the short way.
@@ -470,15 +493,29 @@ class Model {
   const Device& device_;
   double m_, n_, k_, matrices_;  // Of a slice.
   double splits_, steps_, clusters_;
+  double share_ = 1;  // Of the tiles, that are computed.
   double used_groups_ = 1, tile_rows_of_group_ = 1;
   double outputs_, c_bytes_;  // For each sum.
   int result_bytes_;
 };
 
+// The product that a real tile runs for a complex one.
+Plan in_parts(Plan plan) {
+  Signature& s = plan.signature;
+  s.type = s.a.type = s.b.type = real_type(s.type);
+  s.d_type = real_type(s.d_type);
+  s.d_column_major = false;
+  for (int64_t* size : {&s.n, &s.k, &plan.slice.n, &plan.slice.k, &plan.split_depth}) *size *= 2;
+  return plan;
+}
+
 }  // namespace
 
 double predict_microseconds(const Plan& plan, const Device& device) {
-  return Model(plan, device).clocks() / (1000 * device.gigahertz);
+  const Triangle triangle = plan.triangle(plan.slice.m);
+  const double clocks = plan.parts > 1 ? Model(in_parts(plan), triangle, device).clocks()
+                                       : Model(plan, triangle, device).clocks();
+  return clocks / (1000 * device.gigahertz);
 }
 
 }  // namespace tilegemm::detail

@@ -1,4 +1,5 @@
-// Runs a plan, a slice at a time: pack, multiply, and then reduce, or finish and combine.
+// Runs a plan, a slice at a time: pack, multiply, and then reduce, or finish and combine. A Gram
+// matrix is mirrored too.
 #include "plan/execute.h"
 
 #include <algorithm>
@@ -15,13 +16,12 @@ namespace {
 class Execution {
  public:
   Execution(const Problem& problem, const Plan& plan, const Device& device, const Stream& stream,
-            ScratchSource& source)
+            void* scratch, ScratchSource& source)
       : problem_(problem),
         plan_(plan),
         device_(device),
         stream_(stream),
-        scratch_(plan.scratch.bytes ? static_cast<char*>(source.allocate(plan.scratch.bytes))
-                                    : nullptr) {
+        scratch_(static_cast<char*>(scratch)) {
     if (problem.program) program_.emplace(problem, plan, device, stream, scratch_, source);
   }
 
@@ -31,9 +31,14 @@ class Execution {
     for (at.outer = 0; at.outer < problem_.batch.outer; at.outer += step.outer) {
       for (at.inner = 0; at.inner < problem_.batch.inner; at.inner += step.inner) {
         for (at.n = 0; at.n < problem_.n; at.n += step.n) {
-          for (at.m = 0; at.m < problem_.m; at.m += step.m) run_results(at);
+          at.m = plan_.mirrored == Mirrored::kNothing ? 0 : at.n;
+          for (; at.m < problem_.m; at.m += step.m) run_results(at);
         }
       }
+    }
+    if (plan_.mirrored != Mirrored::kResults) return;
+    for (const Matrix& result : problem_.epilogue.outputs) {
+      if (result.data) mirror(result, result, problem_.m, problem_.n, problem_.batch);
     }
   }
 
@@ -45,15 +50,33 @@ class Execution {
       do run_slice(at, product);
       while ((at.k += plan_.slice.k) < problem_.k);
     }
-    if (!program_) return;
     at.k = 0;
+    if (plan_.mirrored == Mirrored::kSums) return finish_both_sides(at);
+    if (program_) finish(at, partials(0), partials(launches - 1));
+  }
+
+  // The slice, and the one across the diagonal from it.
+  void finish_both_sides(Corner at) {
     const Launch launch = slice_at(at, 0);
-    if (plan_.reduces) program_->finish(launch, partials(0), partials(launches - 1));
+    const Matrix sums = partials(0);
+    const Matrix turned = at.m == at.n ? sums : moved(sums, plan_.scratch.partials.plane_stride);
+    mirror(sums, turned, launch.m, launch.n, launch.batch);
+    finish(at, sums, sums);
+    std::swap(at.m, at.n);
+    if (at.m != at.n) finish(at, turned, turned);
+  }
+
+  // All that is left once a slice's sums are complete.
+  void finish(const Corner& at, const Matrix& first_sums, const Matrix& second_sums) {
+    const Launch launch = slice_at(at, 0);
+    if (!program_) return reduce(launch, first_sums, 1, launch.epilogue);
+    if (plan_.reduces) program_->finish(launch, first_sums, second_sums);
     program_->combine(launch, at);
   }
 
   void run_slice(const Corner& at, int product) {
     Launch launch = slice_at(at, product);
+    if (at.m == at.n) launch.triangle = plan_.triangle(launch.m);
     if (!plan_.reduces) {
       if (program_) program_->direct_reductions(launch);
       return multiply(launch);
@@ -62,13 +85,15 @@ class Execution {
     // A later slice of K leaves the first plane of partial sums alone: it holds the sum so far.
     const Epilogue formula = launch.epilogue;
     const int64_t carried = at.k > 0;
+    const Matrix sums = partials(product);
     launch.split_stride = plan_.scratch.partials.plane_stride;
-    launch.epilogue = storing_in(moved(partials(product), carried * launch.split_stride));
+    launch.epilogue = storing_in(moved(sums, carried * launch.split_stride));
     multiply(launch);
 
     const int64_t count = launch.splits + carried;
-    if (!program_ && at.k + launch.k == problem_.k) return reduce(launch, product, count, formula);
-    if (count > 1) reduce(launch, product, count, storing_in(partials(product)));
+    const bool ends_here = !program_ && plan_.mirrored != Mirrored::kSums;
+    if (ends_here && at.k + launch.k == problem_.k) return reduce(launch, sums, count, formula);
+    if (count > 1) reduce(launch, sums, count, storing_in(sums));
   }
 
   Launch slice_at(const Corner& at, int product) const {
@@ -115,8 +140,17 @@ class Execution {
   }
 
   void multiply(Launch& launch) {
+    if (plan_.parts == 1) return multiply_reals(launch);
+    // The operands stay complex until they are fed.
+    Launch real = launch;
+    for (int64_t* size : {&real.n, &real.k, &real.split_depth, &real.split_stride}) *size *= 2;
+    real.epilogue = storing_in(side_by_side(launch.epilogue.outputs[slot::kD]));
+    multiply_reals(real);
+  }
+
+  void multiply_reals(Launch& launch) {
     if (!splits_float32()) return pack_and_launch(launch);
-    const Repair repair{launch, flags_of_b()};
+    const Repair repair{launch, flags_of_b(), plan_.parts > 1};
     launch.epilogue.numbers[slot::kAlpha].real /= kSplitScale * kSplitScale;
     launch_clear(any_flag(), plan_.scratch.bytes - plan_.scratch.any_flag.offset, stream_);
     packed_a_ = packed_b_[0] = {};
@@ -158,7 +192,7 @@ class Execution {
     };
     const int64_t lines = k_major ? extent : launch.k, length = k_major ? launch.k : extent;
     if (!feed.packed) {
-      Matrix direct = as_lines(source);
+      Matrix direct = as_lines(plan_.parts > 1 ? side_by_side(source) : source);
       direct.type = feed.type;  // They differ only if K is 0.
       if (length == 1) direct.column_stride = 1;
       if (lines == 1) direct.row_stride = 0;
@@ -166,7 +200,7 @@ class Execution {
     }
 
     const int64_t inner = plan_.signature.grouped() ? launch.groups.count : launch.batch.inner;
-    const PackJob pack{
+    PackJob pack{
         .source = as_lines(source),
         .target = view(scratch_, buffer, feed.type, source),
         .rows = lines,
@@ -175,6 +209,10 @@ class Execution {
         .plane_stride = feed.planes > 1 ? buffer.plane_stride : 0,
         .flags = {as_lines(flags.bytes), flags.any, flags.limit},
     };
+    if (plan_.parts > 1) {
+      pack.parts = &feed == &plan_.a ? Parts::kSideBySide : Parts::kBlocks;
+      pack.source.conjugated ^= pack.parts == Parts::kBlocks && k_major;
+    }
     if (pack.source.data != held.source.data || pack.rows != held.rows ||
         pack.columns != held.columns || pack.batch.count() != held.batch.count()) {
       packs_[pack_count_++] = held = pack;
@@ -182,9 +220,16 @@ class Execution {
     return as_lines(pack.target);
   }
 
-  void reduce(const Launch& launch, int product, int64_t count, const Epilogue& epilogue) const {
-    const bool by_column = plan_.signature.d_column_major;
-    launch_reduce({.partials = by_column ? transposed(partials(product)) : partials(product),
+  void mirror(const Matrix& source, const Matrix& target, int64_t rows, int64_t columns,
+              Batch batch) const {
+    const bool conjugates = plan_.signature.gram == Gram::kHermitian;
+    launch_mirror({source, target, rows, columns, batch, conjugates}, stream_);
+  }
+
+  void reduce(const Launch& launch, const Matrix& sums, int64_t count,
+              const Epilogue& epilogue) const {
+    const bool by_column = plan_.has_partials_by_column();
+    launch_reduce({.partials = by_column ? transposed(sums) : sums,
                    .count = count,
                    .stride = launch.split_stride,
                    .left_to_right = problem_.batch_invariant,
@@ -195,12 +240,11 @@ class Execution {
                   stream_);
   }
 
-  // Laid out like d, so that the reduce kernel reads and writes along the same axis.
   Matrix partials(int product) const {
     const Buffer& buffer = plan_.scratch.partials;
     const Matrix lines = moved(view(scratch_, buffer, sum_type(problem_.type), problem_.batch),
                                product * plan_.partial_planes() * buffer.plane_stride);
-    return plan_.signature.d_column_major ? transposed(lines) : lines;
+    return plan_.has_partials_by_column() ? transposed(lines) : lines;
   }
 
   // A byte for each row of an extent x k operand.
@@ -209,7 +253,8 @@ class Execution {
     Matrix line = view(scratch_, buffer, DType::kInt8, operand);
     line.row_stride = 0;
     // No sum of K products of scaled values below the limit can overflow.
-    return {transposed(line), any_flag(), float(std::sqrt(0x1p126 / problem_.k) / kSplitScale)};
+    const double limit = std::sqrt(0x1p126 / problem_.k / plan_.parts) / kSplitScale;
+    return {transposed(line), any_flag(), float(limit)};
   }
   SplitFlags flags_of_b() const { return flags(plan_.scratch.b_flags, problem_.b); }
   int8_t* any_flag() const {
@@ -233,8 +278,20 @@ class Execution {
 
 void execute(const Problem& problem, const Plan& plan, const Device& device, const Stream& stream,
              ScratchSource& source) {
-  if (plan.choice.swap) return Execution(swapped(problem), plan, device, stream, source).run();
-  Execution(problem, plan, device, stream, source).run();
+  void* scratch = nullptr;
+  // Its caller can't turn to another library, and slices change no bit of its result.
+  if (plan.scratch.bytes && problem.batch_invariant) {
+    scratch = source.allocate_if_room(plan.scratch.bytes);
+    if (const auto smaller =
+            scratch ? std::nullopt : with_less_scratch(plan, plan.scratch.bytes / 4, device)) {
+      return execute(problem, *smaller, device, stream, source);
+    }
+  }
+  if (plan.scratch.bytes && !scratch) scratch = source.allocate(plan.scratch.bytes);
+  const auto run = [&](const Problem& it) {
+    Execution(it, plan, device, stream, scratch, source).run();
+  };
+  plan.choice.swap ? run(swapped(problem)) : run(problem);
 }
 
 }  // namespace tilegemm::detail

@@ -2,6 +2,7 @@
 #include "plan/plan.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 
 #include "plan/cost_model.h"
@@ -30,7 +31,9 @@ Feed feed_of(const OperandSignature& operand, const Signature& signature, const 
   const bool splits = tile.math == Math::kSplit && !(is_a && tile.splits_a_itself);
   if (splits) type = DType::kBFloat16;
 
-  Major major = tile.k_major_only ? Major::kK : operand.major;
+  // The parts of a complex a lie side by side along K, and b is always packed to spread them out.
+  const bool is_in_parts = is_complex(signature.type) && !is_complex(type);
+  Major major = tile.k_major_only || (is_in_parts && is_a) ? Major::kK : operand.major;
   // A group starts anywhere, so the axis that groups cut can't be the contiguous one.
   if (!tile.takes_any_strides) {
     if (signature.group_axis == Groups::Axis::kDepth) major = Major::kMN;
@@ -43,7 +46,9 @@ Feed feed_of(const OperandSignature& operand, const Signature& signature, const 
   const bool in_chunks = operand.regular && tile.loads_chunks;
   const bool loadable =
       tile.takes_any_strides || ((in_chunks || realigns) && operand.major == major);
-  const bool direct = loadable && operand.resolved && operand.type == type && !splits;
+  const bool has_type =
+      is_in_parts ? is_a && operand.major == major && operand.contiguous : operand.type == type;
+  const bool direct = loadable && operand.resolved && has_type && !splits;
   return {.packed = !direct && signature.k > 0,
           .strays = direct && realigns && !operand.regular,
           .type = type,
@@ -94,14 +99,15 @@ Scratch lay_out_scratch(const Plan& plan) {
                                  int matrices) {
     if (!feed.packed) return Buffer{};
     const bool k_major = feed.major == Major::kK;
-    return append_operand(operand, size_of(feed.type), k_major ? extent : slice.k,
-                          k_major ? slice.k : extent, feed.planes * matrices);
+    const int64_t depth = slice.k * plan.parts;
+    return append_operand(operand, size_of(feed.type), k_major ? extent : depth,
+                          k_major ? depth : extent, feed.planes * matrices);
   };
   scratch.a = append_packed(signature.a, plan.a, slice.m, 1);
-  scratch.b = append_packed(signature.b, plan.b, slice.n, plan.products());
+  scratch.b = append_packed(signature.b, plan.b, slice.n * plan.parts, plan.products());
   if (plan.reduces) {
     const int64_t planes = plan.partial_planes() * signature.program.products;
-    const bool by_column = signature.d_column_major;
+    const bool by_column = plan.has_partials_by_column();
     scratch.partials =
         append(scratch.bytes, size_of(sum_type(signature.type)), by_column ? slice.n : slice.m,
                by_column ? slice.m : slice.n, slice.inner, slice.outer, planes);
@@ -127,7 +133,7 @@ Scratch lay_out_scratch(const Plan& plan) {
   if (plan.b.packed && plan.b.planes > 1) {
     scratch.any_flag = append(scratch.bytes, 1, 1, 1, 1, 1, 1);
     scratch.a_flags = append_operand(signature.a, 1, 1, slice.m, 1);
-    scratch.b_flags = append_operand(signature.b, 1, 1, slice.n, 1);
+    scratch.b_flags = append_operand(signature.b, 1, 1, slice.n * plan.parts, 1);
   }
   return scratch;
 }
@@ -145,18 +151,21 @@ bool shrink(Plan& plan, bool too_many_items) {
   Slice& slice = plan.slice;
   const auto try_axis = [&](int64_t& length, int64_t extent, int64_t step) {
     if (length <= step) return false;
+    const Slice whole = slice;
     const int64_t before = length;
     length = shorter(before, extent, step);
+    if (plan.mirrored != Mirrored::kNothing) slice.m = slice.n = std::min(slice.m, slice.n);
     const double saved = 1 - double(lay_out_scratch(plan).bytes) / plan.scratch.bytes;
     if (too_many_items || plan.scratch.bytes >> 56 || saved > 0.25 * (before - length) / before) {
       return true;
     }
-    length = before;
+    slice = whole;
     return false;
   };
   const auto try_outputs = [&](int64_t step) {
     // Whole tiles of the finish kernel keep a row's reduction in one order, however it is sliced.
     const int64_t n_step = s.program.row_reductions ? kFinishColumns : step;
+    if (plan.mirrored != Mirrored::kNothing) return try_axis(slice.n, s.n, n_step);
     return slice.m >= slice.n ? try_axis(slice.m, s.m, step) || try_axis(slice.n, s.n, n_step)
                               : try_axis(slice.n, s.n, n_step) || try_axis(slice.m, s.m, step);
   };
@@ -172,26 +181,30 @@ bool shrink(Plan& plan, bool too_many_items) {
   return try_outputs(16);
 }
 
-bool fit_slices(Plan& plan, const Device& device) {
+int64_t scratch_limit(const Plan& plan) {
+  // No slicing shortens the table of the groups' ends.
+  return (plan.a.packed || plan.b.packed ? kPackingScratchLimit : kScratchLimit) +
+         plan.signature.groups * sizeof(int64_t);
+}
+
+bool fit_slices(Plan& plan, int64_t limit, const Device& device) {
   // A HIP grid has fewer than 2^32 threads.
   const int64_t most_items = device.architecture.starts_with("gfx") ? 1 << 21 : kLaunchLimit;
   const Signature& s = plan.signature;
   const Tile& tile = *plan.choice.tile;
-  // No slicing shortens the table of the groups' ends.
-  const int64_t limit = (plan.a.packed || plan.b.packed ? kPackingScratchLimit : kScratchLimit) +
-                        s.groups * sizeof(int64_t);
+  const int64_t longest = kLaunchLimit / plan.parts;
   Slice& slice = plan.slice;
-  slice = {s.outer, s.inner, std::min(s.m, kLaunchLimit), std::min(s.n, kLaunchLimit), s.k};
-  if (s.k > kLaunchLimit) {
+  slice = {s.outer, s.inner, std::min(s.m, longest), std::min(s.n, longest), s.k};
+  if (s.k > longest) {
     if (s.grouped()) return false;
-    plan.split_depth = std::min(plan.split_depth, kLaunchLimit);
+    plan.split_depth = std::min(plan.split_depth, longest);
     plan.reduces = true;
-    slice.k = kLaunchLimit / plan.split_depth * plan.split_depth;
+    slice.k = longest / plan.split_depth * plan.split_depth;
   }
   while (true) {
     plan.scratch = lay_out_scratch(plan);
     const double items = double(slice.outer) * slice.inner * tile_rows_of(plan) *
-                         ceil_div(slice.n, tile.block_n / plan.products()) *
+                         ceil_div(slice.n * plan.parts, tile.block_n / plan.products()) *
                          std::max<int64_t>(1, ceil_div(slice.k, plan.split_depth));
     if (items <= most_items && plan.scratch.bytes <= limit) break;
     if (!shrink(plan, items > most_items)) return false;
@@ -208,6 +221,57 @@ bool fuses(const Signature& s, const Tile& tile) {
   const ProgramSignature& program = s.program;
   return program.products == 0 || (program.products <= tile.fused_products &&
                                    !(s.batch_invariant && program.row_reductions));
+}
+
+// Whether the sums at (i, j) and (j, i) of a Gram matrix get the same terms in the same order.
+// Each block of a cluster along K starts from its own split.
+bool sums_symmetrically(const Signature& s, const Choice& choice) {
+  return !is_complex(s.type) && choice.tile->math != Math::kSplit && choice.cluster_k <= 2;
+}
+
+Mirrored what_to_mirror(const Signature& s) {
+  const bool is_uniform = !s.program.is_present && !s.c_bytes && !s.has_bias && !s.has_scales;
+  const bool keeps_conjugates = !s.has_alpha && s.activation == Transform::kNone;
+  return is_uniform && (s.gram == Gram::kSymmetric || keeps_conjugates) ? Mirrored::kResults
+                                                                        : Mirrored::kSums;
+}
+
+// Whether the sums of the real product, read as pairs, are the complex result.
+bool stores_parts(const Signature& s) {
+  return s.d_aligned && !s.d_column_major && !s.c_bytes && !s.has_bias && !s.has_scales &&
+         !s.has_alpha && s.activation == Transform::kNone && s.outputs == 1;
+}
+
+std::optional<Plan> plan_with(Mirrored mirrored, const Signature& original, Choice choice,
+                              const Device& device) {
+  const Tile& tile = *choice.tile;
+  Plan plan{.choice = choice,
+            .signature = choice.swap ? swapped(original) : original,
+            .mirrored = mirrored};
+  const Signature& s = plan.signature;
+  plan.a = feed_of(s.a, s, choice);
+  plan.b = feed_of(s.b, s, choice);
+  plan.parts = is_complex(s.type) && !is_complex(plan.b.type) ? 2 : 1;
+
+  // Splits start on 16 bytes, so that a slice of K keeps its operands regular.
+  const int64_t step = round_up(16, tile.block_k);
+  plan.split_depth = round_up(std::max<int64_t>(1, ceil_div(s.k, choice.splits)), step);
+  if (s.batch_invariant && !s.grouped()) plan.split_depth = kInvariantSplitDepth;
+  // Split float32 overwrites some results with repaired ones, which would read c after it is gone.
+  plan.reduces = (s.k > plan.split_depth && choice.cluster_k == 1) || !s.usual_epilogue ||
+                 (tile.math == Math::kSplit && s.in_place) || mirrored == Mirrored::kSums ||
+                 (plan.parts > 1 && !stores_parts(s)) || (s.program.is_present && !fuses(s, tile));
+  if (!fit_slices(plan, scratch_limit(plan), device)) return std::nullopt;
+
+  // Where the reduce kernel runs anyway, it adds up the splits too.
+  if (choice.cluster_k > 1 && plan.reduces) {
+    choice.cluster_k = 1;
+    return make_plan(original, choice, device);
+  }
+  plan.choice.splits = std::max<int64_t>(1, ceil_div(s.k, plan.split_depth));
+  if (choice.cluster_k > 1) plan.choice.cluster_k = plan.choice.splits;
+  plan.microseconds = predict_microseconds(plan, device);
+  return plan;
 }
 
 // For a placed launch. The patch of tiles that loads most sets the pace, and the last band is thin.
@@ -263,7 +327,10 @@ Gpu::Gpu(Device facts) : device(std::move(facts)) {
 std::optional<DType> operand_type(const Signature& signature, const Tile& tile) {
   const auto lists = [&](DType type) { return (tile.types & type_bit(type)) != 0; };
   if (!is_float8(signature.type)) {
-    return lists(signature.type) ? std::optional(signature.type) : std::nullopt;
+    if (lists(signature.type)) return signature.type;
+    const bool comes_in_parts = lists(real_type(signature.type)) && tile.splits_k &&
+                                signature.a.type == signature.b.type && !signature.grouped();
+    return comes_in_parts ? std::optional(real_type(signature.type)) : std::nullopt;
   }
   const bool mixed = signature.a.type != signature.b.type;
   if (lists(signature.a.type) && lists(signature.b.type) && (!mixed || tile.mixes_float8)) {
@@ -273,33 +340,31 @@ std::optional<DType> operand_type(const Signature& signature, const Tile& tile) 
   return lists(DType::kBFloat16) ? std::optional(DType::kBFloat16) : std::nullopt;
 }
 
-std::optional<Plan> make_plan(const Signature& original, const Choice& choice,
-                              const Device& device) {
+Triangle Plan::triangle(int64_t side) const {
   const Tile& tile = *choice.tile;
-  Plan plan{.choice = choice, .signature = choice.swap ? swapped(original) : original};
-  const Signature& s = plan.signature;
-  plan.a = feed_of(s.a, s, choice);
-  plan.b = feed_of(s.b, s, choice);
+  // The small family, which can't split K either, has an order of its own.
+  if (mirrored == Mirrored::kNothing || !tile.splits_k) return {};
+  const uint32_t rows = tile.block_m * choice.cluster_m;
+  const uint32_t columns = tile.block_n * choice.cluster_n / parts;
+  const uint32_t square = std::max(rows, columns), least = std::min(rows, columns);
+  if (side <= square || square % least != 0 || !std::has_single_bit(square / least)) return {};
+  return {.squares = uint32_t(ceil_div(side, square)),
+          .row_bits = uint32_t(std::countr_zero(square / rows)),
+          .column_bits = uint32_t(std::countr_zero(square / columns)),
+          .last_row = uint32_t((side - 1) / rows),
+          .last_column = uint32_t((side - 1) / columns)};
+}
 
-  // Splits start on 16 bytes, so that a slice of K keeps its operands regular.
-  const int64_t step = round_up(16, tile.block_k);
-  plan.split_depth = round_up(std::max<int64_t>(1, ceil_div(s.k, choice.splits)), step);
-  if (s.batch_invariant && !s.grouped()) plan.split_depth = kInvariantSplitDepth;
-  // Split float32 overwrites some results with repaired ones, which would read c after it is gone.
-  plan.reduces = (s.k > plan.split_depth && choice.cluster_k == 1) || !s.usual_epilogue ||
-                 (tile.math == Math::kSplit && s.in_place) ||
-                 (s.program.is_present && !fuses(s, tile));
-  if (!fit_slices(plan, device)) return std::nullopt;
+std::optional<Plan> make_plan(const Signature& s, const Choice& choice, const Device& device) {
+  if (s.gram == Gram::kNo) return plan_with(Mirrored::kNothing, s, choice, device);
+  const auto mirrored = plan_with(what_to_mirror(s), s, choice, device);
+  if (!sums_symmetrically(s, choice)) return mirrored;
+  const auto whole = plan_with(Mirrored::kNothing, s, choice, device);
+  return mirrored && (!whole || mirrored->microseconds < whole->microseconds) ? mirrored : whole;
+}
 
-  // Where the reduce kernel runs anyway, it adds up the splits too.
-  if (choice.cluster_k > 1 && plan.reduces) {
-    return make_plan(
-        original, {&tile, choice.swap, choice.splits, choice.cluster_m, choice.cluster_n}, device);
-  }
-  plan.choice.splits = std::max<int64_t>(1, ceil_div(s.k, plan.split_depth));
-  if (choice.cluster_k > 1) plan.choice.cluster_k = plan.choice.splits;
-  plan.microseconds = predict_microseconds(plan, device);
-  return plan;
+std::optional<Plan> with_less_scratch(Plan plan, int64_t bytes, const Device& device) {
+  return fit_slices(plan, bytes, device) ? std::optional(plan) : std::nullopt;
 }
 
 int64_t resident_clusters(const Tile& tile, int cluster_size, const Device& device) {
@@ -321,6 +386,12 @@ void arrange_tiles(Launch& launch, const Tile& tile, const Device& device) {
   launch.tiles_m = ceil_div(launch.m, tile_m);
   launch.tiles_n = ceil_div(launch.n, tile_n);
 
+  mark_streams(launch, device);
+  if (launch.triangle.squares) {
+    launch.tiles_m = launch.triangle.tiles_m();
+    launch.tiles_n = launch.triangle.tiles_n();
+  }
+
   int64_t tile_rows = launch.tiles_m * launch.batch.count() * launch.splits / launch.cluster_k;
   if (launch.groups.axis == Groups::Axis::kRows)
     tile_rows = most_tile_rows(launch.m, launch.groups.count, tile_m);
@@ -331,7 +402,6 @@ void arrange_tiles(Launch& launch, const Tile& tile, const Device& device) {
   const bool persistent = tile.persistent && launch.cluster_k == 1;
   if (persistent) clusters = std::min(clusters, resident_clusters(tile, cluster, device));
   launch.blocks = clusters * cluster;
-  mark_streams(launch, device);
 
   if (launch.placed) {
     launch.order = order_in_patches(launch, tile);

@@ -63,6 +63,14 @@ struct Scratch {
   int64_t bytes = 0;
 };
 
+// What is copied across the diagonal of a Gram matrix. If anything is, slices are square, and
+// those above the diagonal are not multiplied.
+enum class Mirrored : uint8_t {
+  kNothing,
+  kResults,  // At the very end.
+  kSums,     // Before an epilogue that need not be symmetric.
+};
+
 // Sizes and operands are those after the swap, if there is one.
 struct Plan {
   Choice choice;
@@ -72,6 +80,10 @@ struct Plan {
   // The kernel stores sums. The reduce kernel then runs the formula, or the finish kernel a
   // program.
   bool reduces;
+  Mirrored mirrored = Mirrored::kNothing;
+  // 2 where a real tile runs a complex product: a is then m x 2k, b is 2k x 2n, and the sums are
+  // m x 2n. The sizes in a Plan stay the complex ones.
+  int parts = 1;
   Slice slice;
   int64_t slices;
   Scratch scratch;
@@ -81,10 +93,19 @@ struct Plan {
   // How many products one launch computes, and the tile that runs the program, if there is one.
   int products() const { return reduces ? 1 : std::max<int>(1, signature.program.products); }
   const Tile& program_tile() const { return reduces ? kFinishTile : *choice.tile; }
-  // Planes of partial sums for each product. Slices of K hand their sum on in one more.
+  // Planes of partial sums for each product. Slices of K hand their sum on in one more, and a slice
+  // below the diagonal has its transpose in the second.
   int64_t partial_planes() const {
-    return std::max<int64_t>(1, ceil_div(slice.k, split_depth)) + (slice.k < signature.k);
+    const bool turns = mirrored == Mirrored::kSums && slice.m < signature.m;
+    const int64_t splits = slice.k > split_depth ? ceil_div(slice.k, split_depth) : 1;
+    return std::max<int64_t>(1 + turns, splits + (slice.k < signature.k));
   }
+  // They are laid out like d if they can be, so that the reduce kernel keeps to one axis.
+  bool has_partials_by_column() const {
+    return signature.d_column_major && parts == 1 && mirrored != Mirrored::kSums;
+  }
+  // The tiles that a slice on the diagonal needs, if the plan can leave the others out.
+  Triangle triangle(int64_t side) const;
 };
 
 // The type in which `tile` would take the operands, or nothing if it can't.
@@ -92,6 +113,9 @@ std::optional<DType> operand_type(const Signature&, const Tile&);
 
 // Nothing if the choice needs more scratch than is allowed, however the problem is sliced.
 std::optional<Plan> make_plan(const Signature&, const Choice&, const Device&);
+
+// The same sums in the same order if it is batch invariant, in slices that need at most `bytes`.
+std::optional<Plan> with_less_scratch(Plan, int64_t bytes, const Device&);
 
 // How many clusters of a tile's blocks run at once.
 int64_t resident_clusters(const Tile&, int cluster_size, const Device&);
@@ -102,7 +126,7 @@ bool shares_a(const Tile&, int cluster_m, int cluster_n);
 // The blocks of a placed launch that share loads form a patch of tiles, this wide and this long.
 inline constexpr int kPatchWidth = 4, kPatchLength = 2;
 
-// The grid and the order of tiles, for a launch whose sizes, splits and cluster are set.
+// The grid and the order of tiles, for a launch whose sizes, splits, cluster and triangle are set.
 void arrange_tiles(Launch&, const Tile&, const Device&);
 
 }  // namespace tilegemm::detail

@@ -30,7 +30,8 @@ std::optional<std::string> objection(const Signature& s, const Tile& tile) {
   if (tile.math == Math::kSplit && s.precision == Precision::kIeee) {
     return "splits float32 for the tensor cores, which precision='ieee' rules out";
   }
-  if (tile.math == Math::kSplit && s.tiny_alpha) return "needs an alpha of at least 2^-76 in size";
+  if (tile.math == Math::kSplit && s.tiny_alpha && !is_complex(s.type))
+    return "needs an alpha of at least 2^-76 in size";
   if (s.grouped() &&
       (!tile.takes_groups || (tile.k_major_only && s.group_axis == Groups::Axis::kDepth))) {
     return "can't run these groups";
@@ -204,7 +205,8 @@ class Search {
   int64_t tiles_n(const Choice& choice) const {
     const int products =
         s_.program.products <= choice.tile->fused_products ? s_.program.products : 1;
-    return ceil_div(choice.swap ? s_.m : s_.n, choice.tile->block_n / products);
+    const int parts = is_complex(s_.type) && operand_type(s_, *choice.tile) != s_.type ? 2 : 1;
+    return ceil_div((choice.swap ? s_.m : s_.n) * parts, choice.tile->block_n / products);
   }
   int64_t most_splits(const Tile& tile) const {
     return can_split(s_, tile) ? s_.k / (2 * tile.block_k) : 1;
@@ -212,10 +214,12 @@ class Search {
 
   // How many times over the GPU has room for the problem's clusters.
   double fills(const Choice& choice) const {
-    const double clusters = double(ceil_div(tiles_m(choice), choice.cluster_m)) *
-                            ceil_div(tiles_n(choice), choice.cluster_n) * s_.outer * s_.inner;
+    const double down = ceil_div(tiles_m(choice), choice.cluster_m);
+    const double across = ceil_div(tiles_n(choice), choice.cluster_n);
+    // A Gram matrix needs half of its tiles, and the rest of those on its diagonal.
+    const double needed = s_.gram == Gram::kNo ? 1 : 0.5 + 0.5 / std::min(down, across);
     return resident_clusters(*choice.tile, choice.cluster_size(), device_) /
-           std::max(1.0, clusters);
+           std::max(1.0, needed * down * across * s_.outer * s_.inner);
   }
 
   const Signature& s_;

@@ -1,6 +1,7 @@
 #include "plan/signature.h"
 
 #include <cmath>
+#include <tuple>
 #include <utility>
 
 namespace tilegemm::detail {
@@ -40,6 +41,24 @@ OperandSignature operand_signature(const Matrix& matrix, int64_t extent, int64_t
           .resolved = is_resolved(matrix),
           .varies_outer = matrix.outer_stride != 0,
           .varies_inner = matrix.inner_stride != 0};
+}
+
+Gram gram_of(const Problem& problem) {
+  const Matrix &a = problem.a, b = transposed(problem.b);
+  const auto values = [](const Matrix& it) {
+    return std::tuple(it.data, it.type, it.row_stride, it.column_stride, it.outer_stride,
+                      it.inner_stride, it.negated,
+                      it.transform == Transform::kConj ? Transform::kNone : it.transform);
+  };
+  if (values(a) != values(b) || problem.m != problem.n || problem.k == 0 || problem.second_b ||
+      problem.groups.axis != Groups::Axis::kNone || problem.batch_invariant) {
+    return Gram::kNo;
+  }
+  const auto conjugates = [](const Matrix& it) {
+    return it.conjugated != (it.transform == Transform::kConj);
+  };
+  if (is_complex(a.type) && conjugates(a) != conjugates(b)) return Gram::kHermitian;
+  return problem.m > 1 ? Gram::kSymmetric : Gram::kNo;
 }
 
 void describe_formula(Signature& s, const Problem& problem) {
@@ -114,6 +133,7 @@ Signature signature_of(const Problem& problem) {
       .outer = problem.batch.outer,
       .inner = problem.batch.inner,
       .groups = problem.groups.count,
+      .gram = gram_of(problem),
       .a = operand_signature(problem.a, problem.m, problem.k),
       .b = operand_signature(transposed(problem.b), problem.n, problem.k),
       .type = problem.type,

@@ -43,12 +43,16 @@ struct ProgramSignature {
   bool operator==(const ProgramSignature&) const = default;
 };
 
+// Whether b is a's own transpose, or its conjugate transpose. Wide, to leave Signature no padding.
+enum class Gram : int64_t { kNo, kSymmetric, kHermitian };
+
 // A program is described as the formula that moves as many bytes.
 // Has no padding, so that it can be hashed as bytes.
 struct Signature {
   int64_t m, n, k;
   int64_t outer, inner;
   int64_t groups;
+  Gram gram;  // kNo under batch_invariant.
   OperandSignature a, b;
   DType type;
   DType d_type;
@@ -75,7 +79,7 @@ struct Signature {
 Signature signature_of(const Problem&);
 Signature swapped(Signature);
 
-// Readable, and different for different signatures.
+// Readable, and different for different signatures, but that a Gram matrix has its shape's key.
 std::string to_key(const Signature&);
 
 }  // namespace tilegemm::detail

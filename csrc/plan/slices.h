@@ -18,6 +18,16 @@ inline Matrix moved(const Matrix& matrix, const Corner& at, int64_t row, int64_t
                            row * matrix.row_stride + column * matrix.column_stride);
 }
 
+// A complex matrix with contiguous rows, as the real one that has twice the columns.
+inline Matrix side_by_side(const Matrix& matrix) {
+  return {.data = matrix.data,
+          .row_stride = 2 * matrix.row_stride,
+          .column_stride = 1,
+          .outer_stride = 2 * matrix.outer_stride,
+          .inner_stride = 2 * matrix.inner_stride,
+          .type = real_type(matrix.type)};
+}
+
 // A row-major view of a buffer, which broadcasts over the batch wherever `like` does.
 inline Matrix view(char* scratch, const Buffer& buffer, DType type, const Matrix& like) {
   return {.data = scratch + buffer.offset,

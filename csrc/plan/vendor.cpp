@@ -27,6 +27,8 @@ double speed_over_vendor(const Plan& plan) {
   // It multiplies accurate float32 on FMA units.
   if (tile.math == Math::kSplit) return shorter_side >= 64 && s.k >= 64 ? 1.4 : kLoss;
   if (tile.family == Family::kFma) return kLoss;
+  // It computes both triangles.
+  if (plan.triangle(s.m).squares >= 8) return 1.2;
   if (s.type == DType::kInt8 || s.grouped()) return 1;
   if (!is_16_bit) return tile.family == Family::kWgmma && is_aligned ? 0.9 : kLoss;
   if (is_aligned) {
@@ -50,7 +52,8 @@ double host_time_saved(const Plan& plan) {
   // Except in bfloat16, PyTorch waits for the groups' ends, and then makes a call for each.
   if (s.grouped() && s.type != DType::kBFloat16) return 20.0 * (1 + s.groups);
   const bool splits = plan.choice.tile->math == Math::kSplit;
-  const int passes = (plan.a.packed || plan.b.packed) + s.grouped() + plan.reduces + 2 * splits;
+  const int passes = (plan.a.packed || plan.b.packed) + (plan.mirrored != Mirrored::kNothing) +
+                     s.grouped() + plan.reduces + 2 * splits;
   return 6 - 4.0 * (plan.slices * (1 + passes) - 1);
 }
 

@@ -55,8 +55,14 @@ struct FencedScratch : ScratchSource {
 
   FencedScratch(ScratchSource& source, emulator::Fence& fence) : source(source), fence(fence) {}
 
-  void* allocate(int64_t bytes) override {
-    char* data = static_cast<char*>(source.allocate(bytes));
+  void* allocate(int64_t bytes) override { return admit(source.allocate(bytes), bytes); }
+  void* allocate_if_room(int64_t bytes) override {
+    void* data = source.allocate_if_room(bytes);
+    return data ? admit(data, bytes) : nullptr;
+  }
+
+  void* admit(void* memory, int64_t bytes) {
+    char* data = static_cast<char*>(memory);
     if (bytes > 0) std::memset(data, 0xff, bytes);
     fence.lines.push_back({data, data + bytes});
     return data;

@@ -46,6 +46,7 @@ void launch_packs(std::span<const PackJob>, const Stream&) { refuse(); }
 void launch_clear(void*, int64_t, const Stream&) { refuse(); }
 void launch_group_index(const Launch&, int, const Device&, const Stream&) { refuse(); }
 void launch_reduce(const Reduce&, const Stream&) { refuse(); }
+void launch_mirror(const Mirror&, const Stream&) { refuse(); }
 void launch_repair(Repair, const Device&, const Stream&) { refuse(); }
 void launch_combine(const Combine&, const Stream&) { refuse(); }
 const KernelHandle& activation_gradient_kernel(const Epilogue&, int64_t) { refuse(); }
