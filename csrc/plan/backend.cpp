@@ -72,7 +72,7 @@ TileSummary summary_of(const Tile& tile) {
 std::optional<Plan> stored_plan(const Signature& signature, const std::string& text,
                                 const Gpu& gpu) {
   try {
-    Plan plan = rank_plans(signature, text, gpu).front();
+    Plan plan = choose_plan(signature, text, gpu);
     plan.tuned = true;
     if (!signature.batch_invariant) return plan;
     // Any other tile might sum in another order.
@@ -167,7 +167,7 @@ class KernelLibrary final : public Backend {
         return {*plan, &gpu.device, tuned->beats_vendor};
       }
     }
-    const Plan plan = rank_plans(request.signature, request.forced, gpu).front();
+    const Plan plan = choose_plan(request.signature, request.forced, gpu);
     return {plan, &gpu.device, predicts_win(plan)};
   }
 

@@ -70,7 +70,7 @@ class Backend {
   virtual void run(const Problem&, const Stream&, ScratchSource&) const = 0;
   virtual Explanation explain(const Problem&, int device) const = 0;
 
-  // The plans worth timing, the predicted best first.
+  // The plans worth timing: the cost model's choice, and then the predicted best.
   virtual std::vector<Explanation> candidates(const Problem&, int device) const = 0;
   // Overrides the cost model for `key`. An empty plan forgets the key, an empty key all of them.
   virtual void set_tuned(int device, const std::string& key, const std::string& plan,

@@ -16,7 +16,14 @@ double longest(Clocks... clocks) {
   return std::sqrt(std::sqrt((... + (clocks * clocks * clocks * clocks))));
 }
 
+bool divides(int step, double size) { return int64_t(size) % step == 0; }
+
 int element_bytes(const Feed& feed) { return size_of(feed.type) * feed.planes; }
+
+// An instruction takes n / 2 clocks, unless reading its operands takes longer.
+double wgmma_clocks(const Tile& tile) {
+  return std::max(tile.block_n / 2.0, 16 + tile.block_n / 4.0);
+}
 
 class Model {
  public:
@@ -240,7 +247,7 @@ class Model {
     const double merging = choice_.placed               ? kPlacedMerging
                            : choice_.cluster_size() > 1 ? kClusterMerging
                                                         : kNeighbourMerging;
-    const bool is_ragged = std::fmod(m_, tile_.block_m) + std::fmod(n_, tile_.block_n) > 0;
+    const bool is_ragged = !divides(tile_.block_m, m_) || !divides(tile_.block_n, n_);
     const double drift = 1 + (is_ragged ? kRaggedDrift : kEvenDrift) * std::min(steps_, 128.0);
     return lines.requested / (1 + merging / drift * (neighbours(of_a) - 1));
   }
@@ -255,8 +262,7 @@ class Model {
   double cut_lines(bool of_a) const {
     const Feed& feed = of_a ? plan_.a : plan_.b;
     const double extent = of_a ? m_ : n_, length = feed.major == Major::kK ? k_ : extent;
-    if (feed.packed || feed.strays || std::fmod(length * size_of(feed.type), kSectorBytes) == 0)
-      return 0;
+    if (feed.packed || feed.strays || divides(kSectorBytes, length * size_of(feed.type))) return 0;
     // Boxes beyond a narrow matrix load its first one again.
     const double boxes = extent < 64 ? ceil_div(of_a ? tile_.block_m : tile_.block_n, 64) : 1;
     return matrices_ * readers(of_a) *
@@ -266,7 +272,7 @@ class Model {
   // TMA stores a column-major result a sector at a time.
   double column_sectors() const {
     if (!s_.d_column_major || !has_aligned_stores()) return 0;
-    const bool straddles = std::fmod(m_ * result_bytes_, kSectorBytes) != 0;
+    const bool straddles = !divides(kSectorBytes, m_ * result_bytes_);
     return kColumnSector * (straddles ? kColumnStraddleFactor : 1) * matrices_ * m_ * n_ *
            result_bytes_ / kSectorBytes;
   }
@@ -326,14 +332,13 @@ class Model {
     const double filled = std::min(1.0, clusters_ / resident_clusters(tile_, cluster, device_));
     if (tile_.blocks_per_sm > sharing && filled > 0.25) sharing += kStackingRisk;
 
-    // An instruction takes n / 2 clocks, unless reading its operands takes longer.
     const double instructions = tile_.block_m / 64 * line_bytes / 32 * (plan_.b.planes > 1 ? 6 : 1);
-    const double instruction = std::max(tile_.block_n / 2.0, 16 + tile_.block_n / 4.0);
     // Promotion makes a step so long that waiting for a cluster is lost in it.
     const double drag = kClusterDrag * (choice_.cluster_m * choice_.cluster_n - 1) / tile_.stages;
-    const double math =
-        kMathFactor * instruction * instructions * (promotes ? kPromotionFactor : 1 + drag) *
-        (tile_.pingpong ? kPingpongFactor : 1) * (tile_.block_m == 64 ? kLoneFactor : 1);
+    const double math = kMathFactor * wgmma_clocks(tile_) * instructions *
+                        (promotes ? kPromotionFactor : 1 + drag) *
+                        (tile_.pingpong ? kPingpongFactor : 1) *
+                        (tile_.block_m == 64 ? kLoneFactor : 1);
 
     const Lines a = lines(plan_.a, m_, tile_.block_m, choice_.cluster_n);
     const Lines b = lines(plan_.b, n_, tile_.block_n, choice_.cluster_m);
@@ -510,6 +515,29 @@ Plan in_parts(Plan plan) {
 }
 
 }  // namespace
+
+double least_microseconds(const Tile& tile, double tiles, const Signature& s,
+                          const Device& device) {
+  // Of one tile, for each unit of K.
+  const double loads = tile.block_m + tile.block_n, outputs = tile.block_m * tile.block_n;
+  const auto bound = [&](double start, double each) {
+    return (start + each * tiles * s.k / device.multiprocessors) / (1000 * device.gigahertz);
+  };
+  const double instructions = tile.math == Math::kSplit ? 6 : size_of(s.type) / 2.0;
+  switch (tile.family) {
+    case Family::kWgmma:
+      return bound(kHopperLaunch + kTileStart + kValueStore * outputs / tile.threads,
+                   kMathFactor * kPingpongFactor * instructions * tile.block_m / 64 *
+                       wgmma_clocks(tile) / 16);
+    case Family::kUnaligned:
+      return bound(kLaneLaunch + kLaneCachedStep, kPairedElementIssue * loads / 32);
+    case Family::kSmall:
+      return bound(kSmallLaunch,
+                   (tile.block_k == 1 ? kThreadElementLoad : kWaveElementLoad) * loads);
+    case Family::kFma: return bound(kBlockLaunch + kBlockStart, outputs / kFmaRate);
+    default: return bound(kBlockLaunch + kBlockStart, instructions * outputs / kMatrixRate);
+  }
+}
 
 double predict_microseconds(const Plan& plan, const Device& device) {
   const Triangle triangle = plan.triangle(plan.slice.m);

@@ -7,4 +7,7 @@ namespace tilegemm::detail {
 
 double predict_microseconds(const Plan&, const Device&);
 
+// Far quicker: about the least that any plan with this many tiles could take.
+double least_microseconds(const Tile&, double tiles, const Signature&, const Device&);
+
 }  // namespace tilegemm::detail

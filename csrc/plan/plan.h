@@ -30,6 +30,7 @@ struct Choice {
   bool placed = false;  // See Launch.
 
   int cluster_size() const { return cluster_m * cluster_n * cluster_k; }
+  bool operator==(const Choice&) const = default;
 };
 
 // How the kernel gets an operand.

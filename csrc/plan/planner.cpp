@@ -6,6 +6,8 @@
 #include <functional>
 #include <stdexcept>
 
+#include "plan/cost_model.h"
+
 namespace tilegemm::detail {
 namespace {
 
@@ -112,29 +114,51 @@ const char* cluster_objection(const Choice& choice, const Signature& s, const De
   return nullptr;
 }
 
+// Tries each tile alone, and then the most promising ones with all their clusters and splits.
 class Search {
  public:
-  Search(const Signature& signature, const Device& device) : s_(signature), device_(device) {}
+  // A new shape waits for a hurried search. That keeps only the best plan, and passes over those
+  // with little chance: on average its choice is predicted to be 0.3% slower, in a quarter of the
+  // time.
+  Search(const Signature& signature, const Device& device, bool is_hurried)
+      : s_(signature), device_(device), is_hurried_(is_hurried) {}
 
-  // Every new shape waits for this. So each tile is first tried alone, either way round, and only
-  // the most promising get all their clusters and splits.
   void add_tiles(const std::vector<const Tile*>& tiles) {
-    constexpr size_t kFinalists = 14;
-    std::vector<std::pair<double, Choice>> entrants;
+    struct Entrant {
+      Choice choice;
+      double microseconds;
+    };
+    std::vector<Entrant> entrants;
+    entrants.reserve(2 * tiles.size());
     for (const Tile* tile : tiles) {
       for (const bool swap : {false, true}) {
-        if (swap && !can_swap(s_, *tile)) continue;
-        entrants.emplace_back(estimate({tile, swap}), Choice{tile, swap});
+        if (swap && (!can_swap(s_, *tile) || (is_hurried_ && !may_gain_by_swap(*tile)))) continue;
+        const Choice choice{tile, swap};
+        entrants.push_back({choice, least_microseconds(*tile, count_tiles(choice), s_, device_)});
       }
     }
-    std::ranges::stable_sort(entrants, {}, [](const auto& entrant) { return entrant.first; });
-    entrants.resize(std::min(entrants.size(), kFinalists));
-    for (const auto& [microseconds, choice] : entrants) add_clusters(choice);
+    std::ranges::stable_sort(entrants, {}, &Entrant::microseconds);
+    double best = HUGE_VAL;
+    for (auto& [choice, microseconds] : entrants) {
+      microseconds = is_hurried_ && microseconds > best ? HUGE_VAL : estimate(choice);
+      best = std::min(best, microseconds);
+    }
+    if (is_hurried_)
+      std::erase_if(entrants, [&](const Entrant& it) { return it.microseconds > 1.08 * best; });
+    std::ranges::stable_sort(entrants, {}, &Entrant::microseconds);
+    entrants.resize(std::min<size_t>(entrants.size(), is_hurried_ ? 4 : 14));
+    for (const Entrant& finalist : entrants) add_clusters(finalist.choice);
   }
 
   std::vector<Plan> plans;
 
  private:
+  // To a 16-bit product with an aligned, row-major result, a swap changes little but the padding.
+  bool may_gain_by_swap(const Tile& tile) const {
+    return size_of(s_.type) != 2 || !s_.d_aligned || s_.d_column_major ||
+           count_tiles({&tile, true}) < count_tiles({&tile});
+  }
+
   // With K whole or filling the GPU, and with the operands shared if the tile can.
   double estimate(Choice choice) const {
     const Tile& tile = *choice.tile;
@@ -185,7 +209,7 @@ class Search {
     if (cluster_objection(choice, s_, device_)) return false;
     const auto plan = make_plan(s_, choice, device_);
     // Rounding can turn a choice into another one.
-    if (plan && plan->choice.cluster_k == choice.cluster_k) plans.push_back(*plan);
+    if (plan && plan->choice.cluster_k == choice.cluster_k) keep(*plan);
     // Placing pays for tiles that the L2 cache holds back, in one wave: in more, blocks drift
     // apart.
     const bool is_small = choice.tile->block_m * choice.tile->block_n <= 128 * 64;
@@ -194,6 +218,11 @@ class Search {
       add(choice);
     }
     return true;
+  }
+
+  void keep(const Plan& plan) {
+    if (!is_hurried_ || plans.empty()) return plans.push_back(plan);
+    if (plan.microseconds < plans[0].microseconds) plans[0] = plan;
   }
 
   // Blocks that share a multiprocessor have too few stages to wait for a cluster.
@@ -207,6 +236,10 @@ class Search {
         s_.program.products <= choice.tile->fused_products ? s_.program.products : 1;
     const int parts = is_complex(s_.type) && operand_type(s_, *choice.tile) != s_.type ? 2 : 1;
     return ceil_div((choice.swap ? s_.m : s_.n) * parts, choice.tile->block_n / products);
+  }
+  double count_tiles(const Choice& choice) const {
+    return double(tiles_m(choice)) * tiles_n(choice) * s_.outer * s_.inner /
+           (s_.gram == Gram::kNo ? 1 : 2);
   }
   int64_t most_splits(const Tile& tile) const {
     return can_split(s_, tile) ? s_.k / (2 * tile.block_k) : 1;
@@ -224,6 +257,7 @@ class Search {
 
   const Signature& s_;
   const Device& device_;
+  const bool is_hurried_;
 };
 
 const Tile& find_tile(std::string_view forced, const Gpu& gpu) {
@@ -276,15 +310,14 @@ Choice parse_choice(std::string_view forced, const Signature& s, const Tile& til
   return choice;
 }
 
-}  // namespace
-
-std::vector<Plan> rank_plans(const Signature& s, std::string_view forced, const Gpu& gpu) {
+std::vector<Plan> find_plans(const Signature& s, std::string_view forced, const Gpu& gpu,
+                             bool is_hurried) {
   if (s.grouped() && !s.usual_epilogue) {
     throw std::invalid_argument("the result and bias of a grouped product of " +
                                 std::string(name_of(s.type)) + " can't have these types");
   }
   const Device& device = gpu.device;
-  Search search(s, device);
+  Search search(s, device, is_hurried);
   std::vector<Plan>& plans = search.plans;
   if (s.program.products == 0) {
     if (const auto plan = make_plan(s, {&kFinishTile}, device)) plans.push_back(*plan);
@@ -303,7 +336,21 @@ std::vector<Plan> rank_plans(const Signature& s, std::string_view forced, const 
     throw std::invalid_argument("no tile built for " + gpu.device.architecture +
                                 " can run this product: " + to_key(s));
   }
+  return std::move(plans);
+}
+
+}  // namespace
+
+Plan choose_plan(const Signature& s, std::string_view forced, const Gpu& gpu) {
+  return find_plans(s, forced, gpu, true).front();
+}
+
+std::vector<Plan> rank_plans(const Signature& s, std::string_view forced, const Gpu& gpu) {
+  std::vector<Plan> plans = find_plans(s, forced, gpu, false);
   std::ranges::stable_sort(plans, {}, &Plan::microseconds);
+  const Plan chosen = choose_plan(s, forced, gpu);
+  std::erase_if(plans, [&](const Plan& plan) { return plan.choice == chosen.choice; });
+  plans.insert(plans.begin(), chosen);
   return plans;
 }
 

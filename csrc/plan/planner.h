@@ -9,8 +9,11 @@
 
 namespace tilegemm::detail {
 
-// Every plan worth a thought, the predicted fastest first. `forced` is empty, a tile's name, or
-// what to_string gave. Throws std::invalid_argument where that leaves none.
+// `forced` is empty, a tile's name, or what to_string gave. Throws std::invalid_argument where that
+// leaves no plan.
+Plan choose_plan(const Signature&, std::string_view forced, const Gpu&);
+
+// That plan, and then every other one worth a thought, the predicted fastest first.
 std::vector<Plan> rank_plans(const Signature&, std::string_view forced, const Gpu&);
 
 // "wgmma_128x256/swap/split=2/cluster=2x1x1". Always has a slash, unlike a tile's name.
