@@ -86,7 +86,7 @@ bool takes_complex(Transform transform) {
 }
 
 int argument_count(Schema schema) {
-  return schema == Schema::kGemm ? 16 : schema == Schema::kInPlace ? 15 : 6;
+  return schema == Schema::kGemm ? 16 : schema == Schema::kInPlace ? 15 : 9;
 }
 
 Call read_call(Schema schema, const Stack& stack) {
@@ -99,7 +99,8 @@ Call read_call(Schema schema, const Stack& stack) {
     call.offsets = read_required("offsets", *next++);
     call.bias = read_tensor(*next++);
     call.activation = read_transform("activation", *next++);
-    call.out_dtype = next->toOptional<ScalarType>();
+    call.out_dtype = next++->toOptional<ScalarType>();
+    read_plan_arguments(call, next);
     return call;
   }
   if (schema == Schema::kGemm) call.c = read_tensor(*next++);
@@ -142,9 +143,10 @@ Tensor dispatch(const Call& call) {
     torch::jit::push(stack, call.a, call.b, boxed(call.c), call.alpha, call.beta, boxed(call.bias),
                      boxed(call.a_scale), boxed(call.b_scale), boxed(call.activation),
                      boxed(call.a_transform), boxed(call.b_transform), boxed(call.c_transform),
-                     call.out_dtype, boxed(call.precision), call.batch_invariant,
-                     call.tile.empty() ? c10::IValue() : call.tile);
+                     call.out_dtype);
   }
+  torch::jit::push(stack, boxed(call.precision), call.batch_invariant,
+                   call.tile.empty() ? c10::IValue() : call.tile);
   operator_of(call, false).callBoxed(stack);
   return std::move(stack.back()).toTensor();
 }

@@ -128,7 +128,12 @@ class OperandGradients {
   // Each form of grouped_gemm has its gradients in the two forms.
   Tensor grouped(Input input, ScalarType type) const {
     const auto product = [&](const Tensor& left, const Tensor& right) {
-      return dispatch({.a = left, .b = right, .offsets = call_.offsets, .out_dtype = type});
+      return dispatch({.a = left,
+                       .b = right,
+                       .offsets = call_.offsets,
+                       .out_dtype = type,
+                       .precision = call_.precision,
+                       .batch_invariant = call_.batch_invariant});
     };
     const Tensor other = conjugated(input == kA ? call_.b : call_.a);
     if (forms_[kB].sizes.size() == 2) {
@@ -159,7 +164,11 @@ Tensor bias_gradient(const Call& call, const PerInput<InputForm>& forms, const T
   const ScalarType summed_type = c10::promoteTypes(gradient.scalar_type(), type);
   if (call.grouped()) {
     const Tensor ones = gradient.new_ones_symint({1, gradient.sym_size(0)});
-    const Call sums{.a = ones, .b = gradient, .offsets = call.offsets, .out_dtype = summed_type};
+    const Call sums{.a = ones,
+                    .b = gradient,
+                    .offsets = call.offsets,
+                    .out_dtype = summed_type,
+                    .precision = Precision::kIeee};
     return convert(dispatch(sums).squeeze(1), type);
   }
   const VectorAxes vectors{forms[kA].sizes.size() == 1, forms[kB].sizes.size() == 1};
@@ -252,8 +261,10 @@ Outputs tangents(const Call& call, const Outputs& outputs, const PerInput<Tensor
   }
   if (const Tensor& bias = incoming[kBias]; bias.defined() && call.grouped()) {
     const Tensor ones = sum.new_ones_symint({sum.sym_size(0), 1});
-    sum =
-        sum + dispatch({.a = ones, .b = convert(bias, wide).unsqueeze(1), .offsets = call.offsets});
+    sum = sum + dispatch({.a = ones,
+                          .b = convert(bias, wide).unsqueeze(1),
+                          .offsets = call.offsets,
+                          .precision = Precision::kIeee});
   } else if (bias.defined()) {
     sum = sum + convert(call.b.dim() == 1 ? bias.squeeze(0) : bias, wide);
   }

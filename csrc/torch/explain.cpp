@@ -15,9 +15,11 @@ std::vector<Explanation> plans_of(const Call& call, bool all_candidates) {
   const Outline outline = check(call);
   const Provider provider = provider_of(call.a.device());
   check_tile_has_backend(call, provider.backend);
-  const Outputs outputs{
-      at::empty_symint(outline.shape, at::TensorOptions(at::kMeta).dtype(outline.result_type))};
-  if (!provider.backend || outputs.d.numel() == 0) return {};
+  const bool is_staged = call.grouped() && !is_groupable(outline.result_type, outline);
+  const ScalarType type = is_staged ? epilogue_type(outline) : outline.result_type;
+  const Outputs outputs{at::empty_symint(outline.shape, at::TensorOptions(at::kMeta).dtype(type))};
+  const bool has_no_groups = call.grouped() && call.offsets.numel() == 0;
+  if (!provider.backend || outputs.d.numel() == 0 || has_no_groups) return {};
   const LoweredCall lowered(call, outline, outputs);
   return reporting_refusals([&] {
     return all_candidates
@@ -26,10 +28,10 @@ std::vector<Explanation> plans_of(const Call& call, bool all_candidates) {
   });
 }
 
-template <bool kAllCandidates>
+template <Schema kSchema, bool kAllCandidates>
 void explain_kernel(const c10::OperatorHandle&, Stack* stack) {
-  const Call call = read_call(Schema::kGemm, *stack);
-  torch::jit::drop(stack, argument_count(Schema::kGemm));
+  const Call call = read_call(kSchema, *stack);
+  torch::jit::drop(stack, argument_count(kSchema));
   stack->emplace_back(records_of(plans_of(call, kAllCandidates)).boxed());
 }
 
@@ -71,12 +73,17 @@ Records records_of(const std::vector<Explanation>& plans) {
 }
 
 TORCH_LIBRARY_FRAGMENT(tilegemm, library) {
+  using enum Schema;
+  using Kernel = torch::CppFunction;
   library.def("_explain" TILEGEMM_GEMM_ARGUMENTS " -> Any[]",
-              torch::CppFunction::makeFromBoxedFunction<explain_kernel<false>>());
+              Kernel::makeFromBoxedFunction<explain_kernel<kGemm, false>>());
   library.def("_candidates" TILEGEMM_GEMM_ARGUMENTS " -> Any[]",
-              torch::CppFunction::makeFromBoxedFunction<explain_kernel<true>>());
-  library.def("_tiles(Device device) -> Any[]",
-              torch::CppFunction::makeFromBoxedFunction<tiles_kernel>());
+              Kernel::makeFromBoxedFunction<explain_kernel<kGemm, true>>());
+  library.def("_explain_grouped" TILEGEMM_GROUPED_ARGUMENTS " -> Any[]",
+              Kernel::makeFromBoxedFunction<explain_kernel<kGrouped, false>>());
+  library.def("_grouped_candidates" TILEGEMM_GROUPED_ARGUMENTS " -> Any[]",
+              Kernel::makeFromBoxedFunction<explain_kernel<kGrouped, true>>());
+  library.def("_tiles(Device device) -> Any[]", Kernel::makeFromBoxedFunction<tiles_kernel>());
 }
 
 }  // namespace tilegemm::detail

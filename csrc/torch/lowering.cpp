@@ -1,6 +1,7 @@
 #include "torch/lowering.h"
 
 #include <ATen/Context.h>
+#include <c10/util/env.h>
 
 #include "torch/transforms.h"
 
@@ -39,12 +40,23 @@ Precision resolved_precision(const Call& call, const Outline& outline) {
   if (call.precision != Precision::kFull || outline.operand_type != at::kFloat) {
     return call.precision;
   }
-  const at::Float32Precision setting =
-      at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL);
-  return setting == at::Float32Precision::TF32 ? Precision::kTf32 : Precision::kFull;
+  return pytorch_uses_tf32() ? Precision::kTf32 : Precision::kFull;
 }
 
 }  // namespace
+
+bool tf32_is_ruled_out() {
+  // NVIDIA's libraries read this themselves, whatever PyTorch asks of them.
+  static const bool is_overridden =
+      !at::Context::hasROCM() && c10::utils::get_env("NVIDIA_TF32_OVERRIDE") == "0";
+  return is_overridden || at::NoTF32Guard::should_disable_tf32();
+}
+
+bool pytorch_uses_tf32() {
+  return !tf32_is_ruled_out() &&
+         at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) ==
+             at::Float32Precision::TF32;
+}
 
 ScalarType epilogue_type(const Outline& outline) {
   return outline.result_type == at::kInt ? at::kInt : wide_type(outline.operand_type);

@@ -6,6 +6,10 @@
 
 namespace tilegemm::detail {
 
+// For this thread, just now: by a guard of PyTorch's, as in matrix_exp, or by the environment.
+bool tf32_is_ruled_out();
+bool pytorch_uses_tf32();
+
 ScalarType epilogue_type(const Outline& outline);
 
 // Whether the grouped kernels can write a result, or read a bias, of this type.

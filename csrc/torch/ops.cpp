@@ -101,13 +101,16 @@ void register_autocast(torch::Library& library) {
   for (const char* name : {"gemm", "_explain", "_candidates"}) {
     register_boxed<autocast_kernel<Schema::kGemm, kDevice>>(library, name);
   }
-  register_boxed<autocast_kernel<Schema::kGrouped, kDevice>>(library, "grouped_gemm");
+  for (const char* name : {"grouped_gemm", "_explain_grouped", "_grouped_candidates"}) {
+    register_boxed<autocast_kernel<Schema::kGrouped, kDevice>>(library, name);
+  }
 }
 
 // The kernels read the conj and neg bits, so the dispatcher need not resolve them with a copy.
 void register_lazy_bits(torch::Library& library) {
   for (const char* name : {"gemm", "_gemm_with_pre_activation", "gemm_", "grouped_gemm",
-                           "_grouped_gemm_with_pre_activation", "_explain", "_candidates"}) {
+                           "_grouped_gemm_with_pre_activation", "_explain", "_candidates",
+                           "_explain_grouped", "_grouped_candidates"}) {
     library.impl(name, torch::CppFunction::makeFallthrough());
   }
 }

@@ -16,10 +16,8 @@ namespace {
 
 // PyTorch's switches that bear on the vendor's products, as they stand for this thread.
 struct VendorSettings {
-  bool forbids_tf32 = at::NoTF32Guard::should_disable_tf32();
-  bool uses_tf32 = !forbids_tf32 && at::globalContext().float32Precision(at::Float32Backend::CUDA,
-                                                                         at::Float32Op::MATMUL) ==
-                                        at::Float32Precision::TF32;
+  bool forbids_tf32 = tf32_is_ruled_out();
+  bool uses_tf32 = pytorch_uses_tf32();
   bool sums_in_float16 = at::globalContext().allowFP16AccumulationCuBLAS();
   bool keeps_float16_k_whole = keeps_k_whole(at::globalContext().allowFP16ReductionCuBLAS());
   bool keeps_bfloat16_k_whole = keeps_k_whole(at::globalContext().allowBF16ReductionCuBLAS());
@@ -215,8 +213,8 @@ class Decider {
     }
     if (policy_.is_forced()) return Route::kForced;
     // The advice takes both sides to round alike, and tf32 is several times faster than the rest.
-    const bool rounds_alike = policy_.precision == Precision::kFull || !is_float32 ||
-                              call_.b.dim() == 1 || we_round == settings_.uses_tf32;
+    const bool may_round = problem.type == DType::kFloat32 || problem.type == DType::kComplex64;
+    const bool rounds_alike = !may_round || call_.b.dim() == 1 || we_round == settings_.uses_tf32;
     const bool wins = rounds_alike ? advice.beats_vendor : we_round;
     return wins && (is_fitted || advice.is_tuned) ? Route::kPredictedWin : Route::kNoWin;
   }

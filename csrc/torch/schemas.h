@@ -17,7 +17,7 @@
 
 #define TILEGEMM_GROUPED_ARGUMENTS                                                    \
   "(Tensor a, Tensor b, Tensor offsets, Tensor? bias=None, *, str? activation=None, " \
-  "ScalarType? out_dtype=None)"
+  "ScalarType? out_dtype=None, " TILEGEMM_PLAN_ARGUMENTS ")"
 
 // FusedCall follows their order. `b` has a tensor for each product, and with none `a` is None.
 #define TILEGEMM_FUSED_ARGUMENTS                                                    \

@@ -197,7 +197,6 @@ def routed_types():
 
 
 @pytest.mark.usefixtures("tf32")
-@pytest.mark.xfail(reason="lowering does not read NoTF32Guard yet")
 def test_only_what_pytorch_would_round_to_tf32_is(square):
     with enabled(always=True):
         square @ square
