@@ -76,6 +76,25 @@ def test_split_gives_what_fma_gives_at_the_ends_of_the_range(device, value):
         torch.testing.assert_close(result, expected, rtol=0, atol=0, equal_nan=True, msg=plan)
 
 
+def test_split_multiplies_infinities_and_nans_as_ieee_does(device):
+    values = [torch.inf, -torch.inf, torch.nan, 0, 1 + 2**-20, -3, 2.0**-149]
+    values = torch.tensor(values, device=device)
+    pairs = torch.cartesian_prod(values, values)
+    expected = (pairs.double()[:, None] * pairs.double()).sum(-1).float()
+    for plan in plans(device, "split"):
+        result = gemm(pairs, pairs.clone().T, tile=plan)
+        torch.testing.assert_close(result, expected, equal_nan=True, msg=plan)
+
+
+@pytest.mark.parametrize("activation", [None, "relu"])
+@pytest.mark.parametrize("exponent", [34, 39, 40, 45, 60])
+def test_split_is_right_whether_or_not_large_values_overflow_its_sums(device, exponent, activation):
+    a, b = torch.randint(-3, 4, (2, 70, 136), device=device).float() * 2.0**exponent
+    expected = torch_tilegemm.reference.gemm(a, b.T, activation=activation)
+    for plan in plans(device, "split"):
+        assert torch.equal(gemm(a, b.T, activation=activation, tile=plan), expected), plan
+
+
 def test_split_takes_a_bfloat16_operand_beside_a_float32_one(device):
     narrow = torch.randint(-9, 10, (40, 64), device=device).bfloat16()
     wide = torch.randint(-3000, 3000, (64, 48), device=device).float()

@@ -91,6 +91,39 @@ def test_precision_chooses_the_instruction(precision, word):
     assert word in explain(*operands(4096, 4096, 4096, torch.float32), precision=precision).tile
 
 
+@pytest.mark.parametrize(
+    ("dtype", "word"), [(torch.complex64, "wgmma_split"), (torch.complex128, "mma_f64")]
+)
+def test_large_complex_products_take_tensor_cores(dtype, word):
+    plan = explain(*operands(4096, 4096, 4096, dtype))
+    assert plan.tile.startswith(word) and plan.scratch_bytes <= 512e6
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_gram_matrix_takes_about_half_the_time(dtype):
+    a, b = operands(8192, 8192, 4096, dtype)
+    gram, plain = explain(a, a.T), explain(a, b)
+    assert gram.predicted_microseconds < 0.65 * plain.predicted_microseconds
+    assert gram.key == plain.key
+    assert explain(a, a.T, batch_invariant=True) == explain(a, b, batch_invariant=True)
+
+
+def experts(count, rows, n, k):
+    a, b = operands(rows, n, k)
+    weights = torch.empty(count, n, k, dtype=b.dtype).mT
+    return explain(a, weights, offsets=torch.empty(count, dtype=torch.int32))
+
+
+def test_many_experts_take_a_wgmma_tile_in_one_slice():
+    for plan in (experts(512, 65536, 512, 2048), experts(16384, 16 * 16384, 128, 128)):
+        assert plan.tile.startswith("wgmma") and plan.slices == 1 and plan.scratch_bytes < 1e6
+
+
+def test_empty_groups_cost_next_to_nothing():
+    few, many = (experts(count, 16, 512, 256).predicted_microseconds for count in (64, 5000))
+    assert many < 1.1 * few
+
+
 @pytest.mark.parametrize("k", [64, 4096, 200_000])
 def test_batch_invariant_splits_depend_on_k_alone(k):
     splits = {

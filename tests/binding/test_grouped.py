@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from torch_tilegemm import grouped_gemm, reference
+from torch_tilegemm import explain, grouped_gemm, reference
 
 from .data import assert_same, integers, normal
 from .test_autograd import check_derivatives
@@ -131,6 +131,55 @@ def test_autocast(any_device):
     assert result.dtype == torch.bfloat16
     result.sum().backward()
     assert (inputs[2].grad == TOTAL).all()
+
+
+@pytest.mark.parametrize("form", ["rows", "depth"])
+@pytest.mark.parametrize("disorder", [0, 40])
+def test_many_groups_that_are_mostly_empty(kernel_device, form, disorder):
+    groups = 5000 if kernel_device.type == "cuda" else 700 if form == "rows" else 270
+    sizes = torch.randint(150, (groups,)) * (torch.rand(groups) < 0.03)
+    ends = sizes.cumsum(0) - torch.randint(disorder + 1, (groups,))
+    inputs = operands(form, groups, kernel_device, torch.bfloat16, total=int(sizes.sum()) + 70)
+    offsets = ends.to(kernel_device)
+    assert_same(call(grouped_gemm, inputs, offsets), call(reference.grouped_gemm, inputs, offsets))
+
+
+def test_a_tile_can_be_forced_and_explained(kernel_device):
+    inputs = operands("rows", 2, kernel_device, torch.bfloat16)
+    offsets = torch.tensor([30, 80], device=kernel_device)
+    expected = call(reference.grouped_gemm, inputs, offsets)
+    for tile in ("fma_f32_64x128", "mma_64x64"):
+        plan = explain(*inputs[:2], offsets=offsets, bias=inputs[2], tile=tile)
+        assert plan.tile == tile and "groups=2" in plan.key
+        assert_same(call(grouped_gemm, inputs, offsets, tile=plan.plan), expected)
+    with pytest.raises(RuntimeError, match="can't split K"):
+        call(grouped_gemm, inputs, offsets, tile="mma_64x64/split=2")
+
+
+@pytest.mark.gpu
+def test_precision_holds_in_backward():
+    inputs = operands("rows", 2, "cuda", torch.float32, normal, total=512)[:2]
+    offsets, upstream = torch.tensor([200, 512], device="cuda"), normal((512, 16), "cuda").float()
+
+    def gradients(precision):
+        leaves = [x.clone().requires_grad_() for x in inputs]
+        result = call(grouped_gemm, leaves, offsets, precision=precision)
+        return torch.autograd.grad(result, leaves, upstream)
+
+    for exact, rounded in zip(gradients("ieee"), gradients("tf32"), strict=True):
+        assert 1e-5 < (exact - rounded).norm() / exact.norm() < 1e-2
+
+
+@pytest.mark.gpu
+def test_a_row_has_the_same_bits_beside_any_others():
+    a, b = (normal(size, "cuda", torch.bfloat16) for size in ((8192, 1024), (8, 1024, 520)))
+    options = {"out_dtype": torch.float32, "batch_invariant": True}
+    whole = grouped_gemm(a, b, torch.arange(1, 9, device="cuda") * 1024, **options)
+    for rows in (1, 17, 300):
+        ends = torch.arange(1, 9, device="cuda") * rows
+        some = a.view(8, 1024, -1)[:, :rows].flatten(0, 1)
+        expected = whole.view(8, 1024, -1)[:, :rows].flatten(0, 1)
+        assert torch.equal(grouped_gemm(some, b, ends, **options), expected)
 
 
 @pytest.mark.gpu

@@ -27,8 +27,11 @@ Vector = NDArray[np.float64]
 CONSTANTS = COST_MODEL.with_name("cost_constants.h")
 CONSTANT = re.compile(r"^constexpr double (k\w+) =\s+([\d.]+);", re.MULTILINE)
 
-# Follows the model's source, whose constants have become variables.
+# Follows variables that stand in for the model's constants.
 PROBE = """
+#define TILEGEMM_FITTING
+#define predict_microseconds fitted_microseconds
+#include "plan/cost_model.cpp"
 #undef predict_microseconds
 namespace tilegemm::detail {
 static std::vector<Plan> plans;
@@ -67,9 +70,7 @@ def probe_source(names: Sequence[str]) -> str:
     variables = f"static double constants[{len(names)}];\n" + "".join(
         f"static double& {name} = constants[{index}];\n" for index, name in enumerate(names)
     )
-    model = COST_MODEL.read_text().replace(f'#include "plan/{CONSTANTS.name}"', variables)
-    renaming = "#define predict_microseconds fitted_microseconds"
-    return f'#include "plan/cost_model.h"\n{renaming}\n{model}{PROBE}'
+    return f'#include "plan/cost_model.h"\n{variables}{PROBE}'
 
 
 def predictor(library: Path, timings: Sequence[Timed]) -> Callable[[Vector], list[Vector]]:

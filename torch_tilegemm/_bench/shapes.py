@@ -39,7 +39,10 @@ _SPREADSHEET_ERROR = r'#([^\s,;"#a-z]{2,20}[!?]|N/[AD]|NV)'
 
 @dataclass(frozen=True)
 class Shape:
-    """(m, k) @ (k, n), `batch` times. In the `grouped` suite, `batch` counts the groups."""
+    """(m, k) @ (k, n), `batch` times.
+
+    In the `grouped` and `experts` suites `batch` counts the groups. In `gram`, b is a's transpose.
+    """
 
     m: int
     n: int
@@ -59,6 +62,8 @@ class Shape:
             raise ValueError(f"{self.extents} is too large: a tensor would have 2^40 elements")
         if self.grouped and self.batch > _MAX_GROUPS:
             raise ValueError(f"batch is {self.batch}, but there can be at most 2^20 groups")
+        if self.gram and (self.m != self.n or self.layout not in ("nt", "tn")):
+            raise ValueError(f"{self} is no Gram matrix: that has m equal to n, and is nt or tn")
         if self.epilogue not in self._epilogues():
             what = "grouped" if self.grouped else self.dtype
             allowed = ", ".join(self._epilogues())
@@ -82,7 +87,11 @@ class Shape:
 
     @property
     def grouped(self) -> bool:
-        return self.suite == "grouped"
+        return self.suite in ("grouped", "experts")
+
+    @property
+    def gram(self) -> bool:
+        return self.suite == "gram"
 
     @property
     def flops(self) -> int:

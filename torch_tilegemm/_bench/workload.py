@@ -55,6 +55,8 @@ class Workload:
         batch = (shape.batch,) if shape.batch > 1 and not shape.grouped else ()
         b_batch = (shape.batch,) if shape.grouped and not self.groups_depth else batch
         sizes = {"a": ((*batch, m, k), dtype), "b": ((*b_batch, k, n), dtype)}
+        if shape.gram:
+            del sizes["b"]
         if shape.epilogue == "alpha_beta" or self.accumulates:
             sizes["c"] = (*batch, m, n), torch.float32 if self.accumulates else dtype
         elif shape.epilogue in ACTIVATIONS:
@@ -89,6 +91,8 @@ class Workload:
                 stacks[name] = data.view(copies, *size[:-2], size[-1], size[-2]).mT.unbind()
             else:
                 stacks[name] = data.view(copies, *size).unbind()
+        if self.shape.gram:
+            stacks["b"] = tuple(a.mT for a in stacks["a"])
         if self.ends:
             offsets = torch.tensor(self.ends, dtype=torch.int32, device=self.device)
             stacks["offsets"] = (offsets,) * copies
@@ -98,14 +102,14 @@ class Workload:
         """Laid out alike, on the CPU and never touched: enough for `explain`."""
         inputs = {name: torch.empty(size, dtype=it) for name, (size, it) in self._sizes().items()}
         for name, letter in zip("ab", self.shape.layout, strict=True):
-            if letter == "t":
+            if letter == "t" and name in inputs:
                 inputs[name] = inputs[name].view(inputs[name].mT.shape).mT
-        return inputs
+        return {"b": inputs["a"].mT} | inputs
 
     def ours(self, tile: str | None = None) -> Expression:
         ops, options = torch.ops.tilegemm, self.options | {"tile": tile}
         if self.shape.grouped:
-            return lambda a, b, offsets: ops.grouped_gemm(a, b, offsets)
+            return lambda a, b, offsets: ops.grouped_gemm(a, b, offsets, **options)
 
         def accumulate(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
             ops.gemm_(c, a, b, **options)
@@ -118,7 +122,7 @@ class Workload:
         return inputs | self.options | ({"out_dtype": torch.float32} if self.accumulates else {})
 
     def plan(self, inputs: Inputs, tile: str | None) -> str:
-        if self.shape.grouped or not torch_tilegemm.tiles(self.device):
+        if not torch_tilegemm.tiles(self.device):
             return ""
         return torch_tilegemm.explain(**self.gemm_arguments(inputs), tile=tile).plan
 

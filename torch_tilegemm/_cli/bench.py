@@ -32,8 +32,6 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError(f"--plot is '{args.plot}', but must end in .png, .svg or .pdf")
     if args.plot and not importlib.util.find_spec("matplotlib"):
         raise ValueError(f"--plot needs matplotlib: {sys.executable} -m pip install matplotlib")
-    if (args.tile or args.batch_invariant) and any(shape.grouped for shape in shapes):
-        raise ValueError("grouped shapes take neither --tile nor --batch-invariant")
 
     machine = report.describe_machine(device)
     print(

@@ -32,9 +32,9 @@ def run(args: argparse.Namespace) -> int:
     shapes = _options.chosen_shapes(args)
     if device.type != "cuda":
         raise ValueError("tuning needs a GPU: CPU tensors run on plain ATen, which has no plans")
-    if grouped := sum(shape.grouped for shape in shapes):
-        print(f"Skipping {grouped} grouped shapes: their group sizes are not known to the planner.")
-    distinct = {str(shape): shape for shape in shapes if not shape.grouped}
+    if grams := sum(shape.gram for shape in shapes):
+        print(f"Skipping {grams} Gram matrices: each shares a result with the plain product.")
+    distinct = {f"{it}{' grouped' * it.grouped}": it for it in shapes if not it.gram}
     file = _library.tuning_file(device.index)
     if file is None and not args.dry_run:
         raise ValueError("TILEGEMM_TUNING turns tuning results off; unset it, or use --dry-run")

@@ -9,6 +9,17 @@
 namespace tilegemm::detail {
 namespace {
 
+struct LittleRoom final : ScratchSource {
+  ScratchSource& real;
+  explicit LittleRoom(ScratchSource& real) : real(real) {}
+
+  static int64_t inflated(int64_t bytes) { return bytes > 12'000 ? int64_t{1} << 50 : bytes; }
+  void* allocate(int64_t bytes) override { return real.allocate(inflated(bytes)); }
+  void* allocate_if_room(int64_t bytes) override {
+    return inflated(bytes) == bytes ? allocate(bytes) : nullptr;
+  }
+};
+
 struct PlantedBackend final : Backend {
   const Backend* real = nullptr;
   std::string fault;
@@ -16,6 +27,8 @@ struct PlantedBackend final : Backend {
   void run(const Problem& problem, const Stream& stream, ScratchSource& scratch) const override {
     if (fault == "no room") scratch.allocate(int64_t{1} << 50);
     if (fault == "no launch") throw std::runtime_error("no kernel image is available");
+    if (LittleRoom little(scratch); fault == "little room")
+      return real->run(problem, stream, little);
     Problem planted = problem;
     planted.k -= fault == "wrong" ? 8 : 0;
     for (int i = 0; i < (fault == "slow" ? 8 : 1); ++i) real->run(planted, stream, scratch);

@@ -3,13 +3,16 @@
 import concurrent.futures
 import contextlib
 import ctypes
+import os
+import subprocess
+import sys
 import threading
 from pathlib import Path
 
 import pytest
 import torch
 
-from torch_tilegemm import _routing, disable, enable, enabled, report
+from torch_tilegemm import _routing, disable, enable, enabled, explain, report
 from torch_tilegemm._build import BuildError
 
 from ..data import assert_same, integers, normal
@@ -60,6 +63,15 @@ def test_a_product_that_we_fail_at_goes_to_the_vendor(plant, square, fault, reas
     assert reasons() == {reason: 5}
     with enabled(batch_invariant=True, measure=False), pytest.raises(RuntimeError):
         square @ square
+
+
+def test_a_batch_invariant_product_makes_do_with_little_room(plant, kernel_device):
+    a, b = (normal(size, kernel_device, torch.bfloat16) for size in ((150, 77), (77, 131)))
+    assert explain(a, b, batch_invariant=True).scratch_bytes > 40_000
+    with enabled(batch_invariant=True, measure=False):
+        expected = a @ b
+        plant("little room")
+        assert_same(a @ b, expected)
 
 
 @contextlib.contextmanager
@@ -210,6 +222,20 @@ def test_only_what_pytorch_would_round_to_tf32_is(square):
     with enabled(always=True, precision="ieee"):
         square @ square
     assert routed_types() == {"float32"}
+
+
+def test_nvidias_override_switches_tf32_off(offline_planner):
+    if torch.version.hip:
+        pytest.skip("only NVIDIA's libraries read it")
+    program = f"""
+import torch, torch_tilegemm
+torch.ops.tilegemm._attach_cpu_backend({str(offline_planner)!r})
+torch.set_float32_matmul_precision("high")
+print(torch_tilegemm.explain(*torch.empty(2, 2048, 2048)).tile)
+"""
+    environment = os.environ | {"NVIDIA_TF32_OVERRIDE": "0"}
+    tile = subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)
+    assert tile.startswith("wgmma_split")
 
 
 @pytest.mark.gpu
