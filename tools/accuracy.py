@@ -65,11 +65,15 @@ def print_times_on_awkward_data() -> None:
     a, b = operands("normal", 4096, torch.float32, side=4096)
     one_nan = a.clone()
     one_nan[7, 7] = torch.nan
+    column = torch.tensor([7], device="cuda")
     kinds = {
         "normal": a,
         "one NaN": one_nan,
         "a peaked softmax's output": (40 * a).softmax(1),
-        "a NaN in every row": a.index_fill(1, torch.tensor(7, device="cuda"), torch.nan),
+        "a NaN in every row": a.index_fill(1, column, torch.nan),
+        "an infinity in every row": a.index_fill(1, column, -torch.inf),
+        "a column of timestamps near 1e10": a.index_add(1, column, torch.full_like(a[:, :1], 1e10)),
+        "1e30 in every row": a.index_fill(1, column, 1e30),
     }
     contenders: dict[str, timing.Contender] = {
         name: lambda a, x=x: gemm(x, b, precision="split") for name, x in kinds.items()

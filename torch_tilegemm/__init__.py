@@ -17,9 +17,11 @@ if not _library.command_needs_no_ops():
 
 __all__ = [
     "GEMM_OPS",
+    "Comparison",
     "Plan",
     "Report",
     "Tile",
+    "compare",
     "disable",
     "enable",
     "enabled",

@@ -5,8 +5,7 @@ import time
 import pytest
 import torch
 
-from torch_tilegemm import _routing, _trials, _verdicts, enabled, report
-from torch_tilegemm._compare import compare
+from torch_tilegemm import _routing, _trials, _verdicts, compare, enabled, report
 from torch_tilegemm._tuning import TuningFile
 
 from ..data import assert_same, integers

@@ -1,0 +1,196 @@
+"""Times whole programs with and without enable(), most of which wait for the host.
+
+Needs a GPU and transformers. The models are built from their configs, so nothing is downloaded.
+"""
+
+import argparse
+import contextlib
+import functools
+import itertools
+import random
+import statistics
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+import transformers
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import torch_tilegemm
+
+Step = Callable[[int], object]  # Takes the number of the turn, which all sides share.
+Sides = Mapping[str, Mapping[str, bool] | None]  # enable()'s arguments, or None for stock.
+
+GPU = torch.device("cuda")
+SIDES: Sides = {"stock": None, "enable()": {}, "always": {"always": True}}
+
+
+def seconds_of(step: Step, turn: int, options: Mapping[str, Any] | None) -> float:
+    with contextlib.nullcontext() if options is None else torch_tilegemm.enabled(**options):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        step(turn)
+        torch.cuda.synchronize()
+        return time.perf_counter() - start
+
+
+def race(step: Step, turns: int, sides: Sides = SIDES) -> dict[str, list[float]]:
+    """After a warm-up on stock alone. Each side goes first equally often."""
+    for turn in (-2, -1):
+        step(turn)
+    times: dict[str, list[float]] = {name: [] for name in sides}
+    names = list(sides)
+    for turn in range(turns):
+        first = turn % len(names)
+        for name in names[first:] + names[:first]:
+            times[name].append(seconds_of(step, turn, sides[name]))
+    return times
+
+
+def ratios(times: Mapping[str, list[float]], summary: Callable[[list[float]], float]) -> str:
+    stock = summary(times["stock"])
+    others = (f"{name} {stock / summary(it):.2f}x" for name, it in times.items() if name != "stock")
+    return f"stock {1e3 * stock:.2f} ms, {', '.join(others)}"
+
+
+def steady(step: Step, turns: int = 15) -> str:
+    return ratios(race(step, turns), statistics.median)
+
+
+def unseen(step: Step, turns: int) -> str:
+    """Two sides only, as `always` would leave its plans for the other to find."""
+    return ratios(race(step, turns, {"stock": None, "enable()": {}}), statistics.mean)
+
+
+def training(model: Any, batch: int, length_at: Callable[[int], int]) -> Step:
+    optimizer = torch.optim.AdamW(model.train().parameters(), lr=1e-5, fused=True)
+
+    def step(turn: int) -> None:
+        generator = torch.Generator("cuda").manual_seed(turn + 2)
+        tokens = torch.randint(30_000, (batch, length_at(turn)), generator=generator, device=GPU)
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = model(tokens, labels=tokens).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def fresh_lengths(least: int, most: int) -> Callable[[int], int]:
+    return random.Random(0).sample(range(least, most), most - least).__getitem__
+
+
+def causal(config: Any, dtype: torch.dtype = torch.float32) -> Any:
+    with GPU:
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+
+
+def bert() -> Iterator[str]:
+    with GPU:
+        model = transformers.AutoModelForMaskedLM.from_config(transformers.BertConfig())
+    yield f"16 x 512 tokens: {steady(training(model, 16, lambda _: 512))}"
+    yield f"lengths not seen before: {unseen(training(model, 16, fresh_lengths(200, 500)), 30)}"
+
+
+def generate() -> Iterator[str]:
+    def step(model: Any, _: int) -> None:
+        prompt = torch.arange(1, 33, device=GPU)[None]
+        model.generate(prompt, min_new_tokens=24, max_new_tokens=24, pad_token_id=0)
+
+    sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8}
+    configs = {
+        "4 layers of Llama 8B": transformers.AutoConfig.for_model(
+            "llama", num_hidden_layers=4, **sizes
+        ),
+        "GPT-2": transformers.GPT2Config(),
+    }
+    for name, config in configs.items():
+        model = causal(config, torch.bfloat16).eval()
+        yield f"{name}: {steady(functools.partial(step, model), 9)}"
+
+
+def mlp() -> Iterator[str]:
+    layers = [it for _ in range(4) for it in (torch.nn.Linear(512, 512), torch.nn.ReLU())]
+    model, x = torch.nn.Sequential(*layers).to(GPU), torch.randn(4096, 512, device=GPU)
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+
+    def step(_: int) -> None:
+        for _ in range(10):
+            model(x).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    yield f"float32, 4096 x 512, ten steps: {steady(step, 30)}"
+
+
+def experts() -> Iterator[str]:
+    model = causal(transformers.AutoConfig.for_model("qwen3_moe", num_hidden_layers=2))
+    yield f"Qwen3-MoE, first five steps: {unseen(training(model, 4, lambda _: 1024), 5)}"
+
+
+def muon() -> Iterator[str]:
+    sizes = [(4096, 4096), (14336, 4096), (4096, 14336), (1024, 4096)]
+    weights = [torch.randn(size, device=GPU, requires_grad=True) for size in sizes]
+    for weight in weights:
+        weight.grad = torch.randn_like(weight)
+    optimizer = torch.optim.Muon(weights)
+    yield f"a step on Llama 8B's kinds of weight: {steady(lambda _: optimizer.step(), 9)}"
+
+
+def measuring() -> Iterator[str]:
+    model = causal(transformers.GPT2Config())
+    sides: Sides = {"without": {"measure": False}, "with": {"measure": True}}
+    for name, lengths in (("one length", lambda _: 1024), ("new ones", fresh_lengths(200, 1000))):
+        times = race(training(model, 8, lengths), 30, sides)
+        added = sum(times["with"]) - sum(times["without"])
+        late = sum(times["with"][10:]) / sum(times["without"][10:]) - 1
+        yield f"GPT-2, {name}: adds {added:.2f} s to 30 steps, and {late:.1%} to the last 20"
+
+
+def host() -> Iterator[str]:
+    def microseconds(options: Mapping[str, Any] | None, calls: list[Any]) -> float:
+        with contextlib.nullcontext() if options is None else torch_tilegemm.enabled(**options):
+            times = []
+            for a, b in calls:
+                torch.cuda.synchronize()
+                start = time.perf_counter()
+                torch.mm(a, b)
+                times.append(time.perf_counter() - start)
+        return 1e6 * statistics.median(times)
+
+    for dtype, side in itertools.product((torch.bfloat16, torch.float32), (768, 4096)):
+        a, b = torch.randn(2, side, side, dtype=dtype, device=GPU)
+        torch_tilegemm.report(clear=True)
+        same = [microseconds(options, [(a, b)] * 100) for options in (None, {})]
+        fate = "routed" if torch_tilegemm.report().entries[0].routed else "declined"
+        calls = [(a[:rows], b) for rows in range(side - 100, side)]
+        microseconds(None, calls)  # The vendor's own search is left out.
+        first, again = (microseconds({}, calls) for _ in range(2))
+        yield (
+            f"{dtype} {side}: stock {same[0]:.1f} us, {fate} {same[1]:.1f}, "
+            f"a new shape {first - again:.0f} more"
+        )
+
+
+PROGRAMS = {it.__name__: it for it in (host, bert, generate, mlp, experts, muon, measuring)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("programs", nargs="*", help=f"any of {', '.join(PROGRAMS)}")
+    names = parser.parse_args().programs or list(PROGRAMS)
+    if unknown := set(names) - set(PROGRAMS):
+        parser.error(f"no program is named {unknown.pop()}")
+    transformers.logging.set_verbosity_error()
+    torch_tilegemm.tiles()  # Loads the kernels.
+    # cuDNN's attention takes long to plan each new length, which would hide all else.
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        for name in names:
+            for line in PROGRAMS[name]():
+                print(f"{name}, {line}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
