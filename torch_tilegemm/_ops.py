@@ -157,8 +157,11 @@ def grouped_gemm(
     *,
     activation: Transform = None,
     out_dtype: torch.dtype | None = None,
+    precision: str | None = None,
+    batch_invariant: bool = False,
+    tile: str | None = None,
 ) -> Tensor:
-    """One product per group, in one launch, as in a mixture-of-experts layer.
+    """One product per group, as in a mixture-of-experts layer.
 
     `offsets` cuts the axis T into G groups of any size, in one of two forms:
 
@@ -172,6 +175,9 @@ def grouped_gemm(
         bias: `(G, N)`, in the first form only.
         activation: As in `gemm`.
         out_dtype: As in `gemm`.
+        precision: As in `gemm`.
+        batch_invariant: As in `gemm`.
+        tile: As in `gemm`.
     """
     run = formula.grouped_gemm if callable(activation) else _grouped_gemm
     return run(a, b, offsets, bias, activation=activation, out_dtype=out_dtype)

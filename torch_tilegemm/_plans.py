@@ -125,7 +125,8 @@ def _plan_of(fused: call.Call, with_source: bool) -> Plan:
 
 def candidates(a: Tensor, b: Tensor, *args: Any, **kwargs: Any) -> list[Plan]:
     """The plans worth timing for `gemm`'s arguments, the predicted best first."""
-    return [Plan(**fields) for fields in ops._candidates(a, b, *args, **kwargs)]
+    op = ops._grouped_candidates if "offsets" in kwargs else ops._candidates
+    return [Plan(**fields) for fields in op(a, b, *args, **kwargs)]
 
 
 def set_tuned(device: Device, key: str, plan: str, beats_vendor: bool) -> None:
