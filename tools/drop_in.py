@@ -163,7 +163,7 @@ def host() -> Iterator[str]:
     for dtype, side in itertools.product((torch.bfloat16, torch.float32), (768, 4096)):
         a, b = torch.randn(2, side, side, dtype=dtype, device=GPU)
         torch_tilegemm.report(clear=True)
-        same = [microseconds(options, [(a, b)] * 100) for options in (None, {})]
+        same = [microseconds(options, [(a, b)] * 100) for options in (None, SIDES["enable()"])]
         fate = "routed" if torch_tilegemm.report().entries[0].routed else "declined"
         calls = [(a[:rows], b) for rows in range(side - 100, side)]
         microseconds(None, calls)  # The vendor's own search is left out.
