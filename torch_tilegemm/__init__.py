@@ -8,6 +8,7 @@ from ._version import __version__ as __version__
 
 if not _library.command_needs_no_ops():
     from . import _rules, nn, reference
+    from ._compare import Comparison, compare
     from ._ops import GEMM_OPS, fused_gemm, gemm, gemm_, grouped_gemm
     from ._plans import Plan, Tile, explain, tiles
     from ._report import Report, report

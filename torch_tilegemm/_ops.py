@@ -180,7 +180,17 @@ def grouped_gemm(
         tile: As in `gemm`.
     """
     run = formula.grouped_gemm if callable(activation) else _grouped_gemm
-    return run(a, b, offsets, bias, activation=activation, out_dtype=out_dtype)
+    return run(
+        a,
+        b,
+        offsets,
+        bias,
+        activation=activation,
+        out_dtype=out_dtype,
+        precision=precision,
+        batch_invariant=batch_invariant,
+        tile=tile,
+    )
 
 
 def fused_gemm(

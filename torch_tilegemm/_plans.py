@@ -94,18 +94,21 @@ def explain(
 ) -> Plan:
     """The plan that `gemm` would run for the same arguments, or with an `epilogue`, `fused_gemm`.
 
-    Raises what the call would, so with `tile=` it also says whether that tile can run it. For a
-    function it compiles the kernel, and with `source` also returns the generated code.
+    With `offsets=` alone it is `grouped_gemm`'s. Raises what the call would, so with `tile=` it
+    also says whether that tile can run it. For a function it compiles the kernel, and with
+    `source` also returns the generated code.
     """
     if epilogue is not None:
         return _plan_of(call.lower(a, b, epilogue, inputs, *args, **kwargs), source)
     if inputs or not isinstance(b, Tensor):
         raise ValueError("explain has inputs or a pair of b, but no epilogue to take them")
     if any(map(callable, kwargs.values())):
+        if "offsets" in kwargs:
+            raise ValueError("with offsets, explain takes a function only as its epilogue")
         a, b = formula.transform_operands(call.autocast(a), call.autocast(b), kwargs)
     if formula.needs_program(kwargs):
         return _plan_of(formula.lower(a, b, *args, **kwargs), source)
-    plans = ops._explain(a, b, *args, **kwargs)
+    plans = (ops._explain_grouped if "offsets" in kwargs else ops._explain)(a, b, *args, **kwargs)
     return Plan(**plans[0]) if plans else Plan("none")
 
 

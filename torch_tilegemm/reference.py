@@ -91,6 +91,9 @@ def grouped_gemm(
     *,
     activation: _Transform | None = None,
     out_dtype: torch.dtype | None = None,
+    precision: str | None = None,
+    batch_invariant: bool = False,
+    tile: str | None = None,
 ) -> Tensor:
     """What `torch_tilegemm.grouped_gemm` computes.
 
