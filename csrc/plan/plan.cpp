@@ -182,9 +182,11 @@ bool shrink(Plan& plan, bool too_many_items) {
 }
 
 int64_t scratch_limit(const Plan& plan) {
-  // No slicing shortens the table of the groups' ends.
+  // No slicing saves a group's end, or its partial results for one tile's columns.
+  const Signature& s = plan.signature;
+  const int64_t values = 1 + s.program.column_reductions * kFinishColumns;
   return (plan.a.packed || plan.b.packed ? kPackingScratchLimit : kScratchLimit) +
-         plan.signature.groups * sizeof(int64_t);
+         s.groups * values * sizeof(int64_t);
 }
 
 bool fit_slices(Plan& plan, int64_t limit, const Device& device) {
