@@ -58,7 +58,8 @@ def test_schemas_are_the_documented_ones():
     )
     assert str(ops.grouped_gemm.default._schema) == (
         "tilegemm::grouped_gemm(Tensor a, Tensor b, Tensor offsets, Tensor? bias=None, *, "
-        "str? activation=None, ScalarType? out_dtype=None) -> Tensor"
+        "str? activation=None, ScalarType? out_dtype=None, str? precision=None, "
+        "bool batch_invariant=False, str? tile=None) -> Tensor"
     )
 
 
