@@ -21,10 +21,12 @@ TILEGEMM_DEVICE Value plus(Value x, Value y) {
   }
 }
 
-template <class Types = UsualTypes>
+// c and the outputs have one of Types, and that form.
+template <class Types = UsualTypes, Form kForm = Form::kAny>
 struct Formula : ProgramBase {
-  static constexpr int kStagedSlot = slot::kBias;
-  static constexpr bool kHasAnyOrder = true;
+  static constexpr bool kHasAnyOrder = kForm == Form::kAny;
+  static constexpr int kStagedVector = slot::kBias;
+  static constexpr uint32_t kStagedMatrices = kHasAnyOrder ? 0 : 1 << slot::kC;
 
   template <class Patch>
   static TILEGEMM_DEVICE void run(Patch& patch) {
@@ -63,7 +65,7 @@ struct Formula : ProgramBase {
           apply(epilogue.activation, values, patch.needed_values());
         }
       }
-      patch.write(Slot<Types, Form::kAny>{output}, values);
+      patch.write(Slot<Types, kForm>{output}, values);
     }
   }
 
@@ -83,7 +85,7 @@ struct Formula : ProgramBase {
   template <class Patch, class T>
   static TILEGEMM_DEVICE void add_c(Patch& patch, Array<T, Patch::kCount>& values) {
     const T beta = value_of<T>(patch.epilogue.numbers[slot::kBeta]);
-    patch.read(Slot<Types, Form::kAny>{slot::kC}, values, [beta](T value, T term) {
+    patch.read(Slot<Types, kForm, !kHasAnyOrder>{slot::kC}, values, [beta](T value, T term) {
       // A complex product with 1 + 0i would turn an infinite part into NaN.
       if constexpr (kIsComplex<T>) {
         if (beta == T{1, 0}) return value + term;

@@ -16,8 +16,8 @@
 
 namespace tilegemm::detail {
 
-// `Stored` is a type, or UsualTypes or AllTypes for one that only the run knows. A staged vector is
-// the one that a kernel may bring to shared memory ahead of time.
+// `Stored` is a type, or UsualTypes or AllTypes for one that only the run knows. A staged input is
+// one that a kernel may bring to shared memory ahead of time.
 template <class Stored, Form kForm, bool kStaged = false>
 struct Slot {
   int index;
@@ -30,7 +30,9 @@ struct Output {};
 struct ProgramBase {
   using Value = float;  // Of its reductions.
   static constexpr int kProducts = 1;
-  static constexpr int kStagedSlot = -1;
+  static constexpr int kStagedVector = -1;  // A slot.
+  // A bit for each slot. They are aligned and 16-bit, and each patch reads them once, in order.
+  static constexpr uint32_t kStagedMatrices = 0;
   static constexpr int kRun = 0;  // The length of its aligned runs, or 0 for the kernel's choice.
   static constexpr bool kHasAnyOrder = false;  // Its outputs may be column-major.
   static constexpr bool kHasGroups = false;    // Of rows, if it writes aligned outputs.

@@ -6,6 +6,7 @@ Nothing of the user's reaches the source as text: a graph holds numbers and the 
 import math
 import struct
 import textwrap
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from .graph import Graph, Node, Result
@@ -25,6 +26,7 @@ _REDUCERS = {
 }
 # Unrolled, a longer program would overflow the instruction cache, and take minutes to compile.
 _MOST_UNROLLED_COST = 400
+_MOST_STAGED = 3  # Matrices. Each takes 16 registers of a wgmma kernel.
 _FINISH_BYTES = 8 * 256  # For each byte of a value, as in csrc/kernels/finish.h.
 
 
@@ -35,6 +37,7 @@ class Source(NamedTuple):
 
 def kernel_source(graph: Graph, variant: Variant, spec: "Spec") -> Source:
     """A whole translation unit, whose kernel is `tilegemm_program`."""
+    matrices = _stageable(graph, variant, ("Aligned",), ("float16", "bfloat16"))[:_MOST_STAGED]
     if variant.tile == "finish":
         header, config = "kernels/finish.h", ""
         kernel = f"FinishKernel<{TYPES[variant.operands[0].dtype]}, Program>"
@@ -45,6 +48,9 @@ def kernel_source(graph: Graph, variant: Variant, spec: "Spec") -> Source:
         a, b = variant.operands
         tile = spec.select([variant.architecture]).tile(variant.tile)
         tile = tile.for_program(tuple(dict.fromkeys([a.dtype, b.dtype])), graph.products)
+        outputs = sum(not result.reducer for result in graph.results)
+        tile, room = tile.with_room_for(len(matrices), outputs)
+        del matrices[room:]
         header, config = tile.header, config_source(tile, (a.form, b.form))
         (arguments,) = tile.variants((a.form, b.form))
         kernel = f"{tile.kernel}<tile_{tile.name}::Config, Program{arguments}>"
@@ -58,7 +64,7 @@ def kernel_source(graph: Graph, variant: Variant, spec: "Spec") -> Source:
 
 namespace tilegemm::detail {{
 
-{program_source(graph, variant)}
+{program_source(graph, variant, matrices)}
 {config}
 using Kernel = {kernel};
 static_assert(Kernel::kSharedBytes <= {shared_bytes});
@@ -69,7 +75,7 @@ extern "C" TILEGEMM_ENTRY(tilegemm_program, Kernel, Kernel::Params)
     return Source(text, shared_bytes)
 
 
-def program_source(graph: Graph, variant: Variant) -> str:
+def program_source(graph: Graph, variant: Variant, staged_matrices: Sequence[int] = ()) -> str:
     """The struct that a kernel runs on each patch."""
     reductions = "".join(
         f"slot == {slot} ? Reduction{{Reducer::{_REDUCERS[result.reducer]}, "
@@ -79,7 +85,10 @@ def program_source(graph: Graph, variant: Variant) -> str:
     )
     # Where rows can't be stored in runs, neighbouring lanes should have neighbouring elements.
     by_elements = not reductions and any(slot.form == "Any" for slot in variant.outputs)
-    staged = _staged_slot(graph, variant)
+    vectors = _stageable(
+        graph, variant, ("PerColumn", "PerRow"), ("float16", "bfloat16", "float32")
+    )
+    staged = [*vectors[:1], *staged_matrices]
     body = [*_blank_rows(graph, variant), *_arguments(graph, variant, staged), *_loop(graph)]
     for slot, result in enumerate(graph.results):
         if result.reducer:
@@ -91,7 +100,8 @@ def program_source(graph: Graph, variant: Variant) -> str:
 struct Program : ProgramBase {{
   using Value = {TYPES[graph.arithmetic]};
   static constexpr int kProducts = {graph.products};
-  static constexpr int kStagedSlot = {staged};
+  static constexpr int kStagedVector = {vectors[0] if vectors else -1};
+  static constexpr uint32_t kStagedMatrices = {sum(1 << slot for slot in staged_matrices)};
   static constexpr int kRun = {int(by_elements)};
   static constexpr bool kHasGroups = {str(variant.grouped).lower()};
 
@@ -107,20 +117,19 @@ struct Program : ProgramBase {{
 """
 
 
-def _staged_slot(graph: Graph, variant: Variant) -> int:
-    """A vector that waits in shared memory as float32. One along the columns gains most."""
-    types = {index: set[str]() for index in graph.used("tensor")}
-    for node in graph.nodes:
-        if node.operation == "tensor":
-            types[_index(node)].add(node.dtype)
-    vectors = [
+def _stageable(
+    graph: Graph, variant: Variant, forms: Sequence[str], dtypes: Sequence[str]
+) -> list[int]:
+    """The inputs of those forms, in that order, and stored types, that are read only as float32."""
+    loads = {(_index(node), node.dtype) for node in graph.nodes if node.operation == "tensor"}
+    return [
         index
+        for form in forms
         for index, slot in enumerate(variant.inputs)
-        if slot.is_vector
-        and slot.dtype in ("float16", "bfloat16", "float32")
-        and types.get(index) == {"float32"}
+        if slot.form == form
+        and slot.dtype in dtypes
+        and [dtype for loaded, dtype in loads if loaded == index] == ["float32"]
     ]
-    return min(vectors, key=lambda index: variant.inputs[index].form != "PerColumn", default=-1)
 
 
 def _blank_rows(graph: Graph, variant: Variant) -> list[str]:
@@ -134,15 +143,18 @@ def _blank_rows(graph: Graph, variant: Variant) -> list[str]:
     return ["if (patch.blank) [[unlikely]] {", *writes, "  return;", "}"]
 
 
-def _arguments(graph: Graph, variant: Variant, staged: int) -> list[str]:
+def _arguments(graph: Graph, variant: Variant, staged: list[int]) -> list[str]:
     """All loads come first: they overlap, and an output may then be an input's own memory."""
     lines = []
-    for place, node in enumerate(graph.nodes):
+    arguments = [(place, node) for place, node in enumerate(graph.nodes) if not node.arguments]
+    for place, node in sorted(
+        arguments, key=lambda it: it[1].operation == "tensor" and _index(it[1])
+    ):
         cpp = TYPES[node.dtype]
         if node.operation == "product":
             lines.append(f"const auto& x{place} = patch.sums({cpp}{{}}, {node.value});")
         elif node.operation == "tensor":
-            slot = _slot(variant.inputs[_index(node)], _index(node), node.value == staged)
+            slot = _slot(variant.inputs[_index(node)], _index(node), node.value in staged)
             lines.append(f"const auto x{place} = load<{cpp}>(patch, {slot});")
         elif node.operation == "number":
             number = f"value_of<{cpp}>(patch.epilogue.numbers[{node.value}])"

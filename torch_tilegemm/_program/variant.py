@@ -8,10 +8,6 @@ class Slot(NamedTuple):
     form: str
     """An enumerator of `Form` in csrc/epilogue/slots.h, or of `Major` for an operand."""
 
-    @property
-    def is_vector(self) -> bool:
-        return self.form in ("PerRow", "PerColumn")
-
 
 class Variant(NamedTuple):
     architecture: str

@@ -152,6 +152,10 @@ class Tile(ABC):
             changes["wave"] = wave[0], wave[1] // products
         return dataclasses.replace(self, types=types, products=products, **changes)
 
+    def with_room_for(self, inputs: int, outputs: int) -> tuple[Tile, int]:
+        """A copy for a program with so many full matrices, and how many inputs it can stage."""
+        return self, 0
+
     @property
     def store_run_bytes(self) -> int:
         """How much of an unaligned result's row, at most, is stored at one go."""

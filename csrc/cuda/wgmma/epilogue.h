@@ -20,12 +20,17 @@ class WgmmaEpilogue {
 
  public:
   TILEGEMM_DEVICE WgmmaEpilogue(const WgmmaParams& params, int warp, int first_row)
-      : params_(params), first_row_(first_row), writer_(params, warp) {}
+      : params_(params), warp_(warp), first_row_(first_row) {}
 
-  // Before the main loop, so that the L2 cache has the inputs when it ends.
+  // Before the main loop. When it ends, the L2 cache has the inputs, and the slabs their first
+  // patch.
   TILEGEMM_DEVICE void prefetch_inputs(const Task& task) const {
     if (params_.streamed_inputs == 0) return;
     const WarpShare share = WarpShare::of(task, first_row_);
+    if (share.rows <= 0 || share.columns <= 0 || sm90::uniform(task.blank)) return;
+    with_program([&]<class Chosen>(Chosen) TILEGEMM_INLINE_LAMBDA {
+      InputSlabs<Layout, Chosen>(params_.launch.epilogue, warp_).fetch(share, {0, 0});
+    });
     const int lane = sm90::fresh_lane_index();
     TILEGEMM_NO_UNROLL
     for (int slot = 0; params_.streamed_inputs >> slot; ++slot) {
@@ -46,13 +51,15 @@ class WgmmaEpilogue {
     }
   }
 
-  TILEGEMM_DEVICE bool can_rehearse() const { return Layout::kRehearses && params_.only_rounds; }
+  TILEGEMM_DEVICE bool can_rehearse() const {
+    return Layout::kRehearses && params_.formula == FormulaKind::kRounding;
+  }
 
   TILEGEMM_DEVICE void finish(const Task& task, const float* staged, Sums& sums, bool rehearses) {
     WarpShare share = WarpShare::of(task, first_row_);
     if (share.rows <= 0 || share.columns <= 0) return;
     if constexpr (Layout::kHasRounding) {
-      if (params_.only_rounds) {
+      if (params_.formula == FormulaKind::kRounding) {
         if (rehearses) share.split = params_.launch.splits;  // Past the end: TMA stores nothing.
         using Short = Rounding<HalfTypes, 8, Form::kVector, Form::kAlignedLines>;
         auto patch = make_patch<Short, PatchShape<Layout::kBlockN, Layout::kRepeats>>(
@@ -60,18 +67,9 @@ class WgmmaEpilogue {
         return Short::run(patch);
       }
     }
-
-    Values products[kProducts];
-    auto patch = make_patch<Program, PatchShape<kPatchColumns, 1>>(share, products, staged,
-                                                                   sm90::uniform(task.blank));
-    take<0>(products, sums, 0);
-    TILEGEMM_NO_UNROLL
-    for (uint32_t index = 0;;) {
-      patch.at = {int(index / kAcross) * kInstructionM, int(index % kAcross) * kPatchColumns};
-      if (patch.rows() > 0 && patch.columns() > 0) Program::run(patch);
-      if (++index == kPatches) break;
-      take<smaller(1, kPatches - 1)>(products, sums, index);
-    }
+    with_program([&]<class Chosen>(Chosen) TILEGEMM_INLINE_LAMBDA {
+      run_patches<Chosen>(share, sums, staged, sm90::uniform(task.blank));
+    });
     // The next tile's first wgmma seems to read the sums. These gave their registers to the patch.
     TILEGEMM_UNROLL
     for (int i = 0; i < kProducts * Values::kSize; ++i) {
@@ -82,11 +80,44 @@ class WgmmaEpilogue {
   TILEGEMM_DEVICE void drain() const { sm90::wait_for_store_reads<0>(); }
 
  private:
+  template <class Visit>
+  TILEGEMM_DEVICE void with_program(Visit visit) const {
+    if constexpr (Layout::kHasHalves) {
+      if (params_.formula == FormulaKind::kHalves)
+        return visit(Formula<HalfTypes, Form::kAligned>{});
+    }
+    visit(Program{});
+  }
+
+  template <class Chosen>
+  TILEGEMM_DEVICE void run_patches(const WarpShare& share, const Sums& sums, const float* staged,
+                                   bool blank) {
+    Values products[kProducts];
+    auto patch = make_patch<Chosen, PatchShape<kPatchColumns, 1>>(share, products, staged, blank);
+    take<0>(products, sums, 0);
+    TILEGEMM_NO_UNROLL
+    for (uint32_t index = 0;;) {
+      patch.at = {int(index / kAcross) * kInstructionM, int(index % kAcross) * kPatchColumns};
+      if (patch.rows() > 0 && patch.columns() > 0) Chosen::run(patch);
+      if (++index == kPatches) break;
+      take<smaller(1, kPatches - 1)>(products, sums, index);
+    }
+  }
+
   template <class Chosen, class Shape, class Products>
   TILEGEMM_DEVICE SlabPatch<Layout, Chosen, Shape> make_patch(const WarpShare& share,
                                                               Products* products,
                                                               const float* staged, bool blank) {
-    return {params_, params_.launch.epilogue, writer_, share, products, staged, first_row_, blank};
+    const Epilogue& epilogue = params_.launch.epilogue;
+    return {params_,
+            epilogue,
+            {params_, warp_, last_buffer_},
+            {epilogue, warp_},
+            share,
+            products,
+            staged,
+            first_row_,
+            blank};
   }
 
   // Moves the sums of patch `index`, which is kFirst or a later one, to where the program works.
@@ -111,8 +142,9 @@ class WgmmaEpilogue {
   }
 
   const WgmmaParams& params_;
+  const int warp_;
   const int first_row_;  // Of the warp, in the tile.
-  WgmmaWriter<Layout> writer_;
+  int last_buffer_ = 0;
 };
 
 }  // namespace tilegemm::detail

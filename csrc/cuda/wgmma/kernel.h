@@ -59,9 +59,9 @@ struct WgmmaKernel {
       await_barriers(launch);
       if (warp == 0) return WgmmaProducer<Layout, Side::kA>::run(params, place);
       if (warp == 1) return WgmmaProducer<Layout, Side::kB>::run(params, place);
-      if constexpr (Program::kStagedSlot >= 0) {
+      if constexpr (Program::kStagedVector >= 0) {
         if (Layout::stages_vector(launch))
-          stage_vector(launch.epilogue.inputs[Program::kStagedSlot]);
+          stage_vector(launch.epilogue.inputs[Program::kStagedVector]);
       }
     } else {
       if (sm90::elect_one()) init_stage_barriers(launch, warp - kWarpgroupWarps);

@@ -133,6 +133,8 @@ struct WgmmaLayout : Config {
   // Of the epilogue. A rehearsal of more sums than these would hold up the main loop.
   static constexpr bool kHasRounding =
       kIsFormula<Program> && Config::kElementBytes == 2 && Config::kMath != Math::kSplit;
+  static constexpr bool kHasHalves =
+      kIsFormula<Program> && std::is_same_v<Sum, float> && Config::kMath == Math::kNative;
   static constexpr bool kRehearses = kHasRounding && Sums::kSize <= 48;
 
   // The producer gives up registers only where the consumers need more than an even share.
@@ -166,13 +168,17 @@ struct WgmmaLayout : Config {
     return arch::shared_address(arch::shared_memory()) + offset;
   }
 
+  static TILEGEMM_DEVICE int slab_buffer(int warp, int index) {
+    return kSlabsOffset + warp * kWarpSlabBytes + index * kSlabBytes;
+  }
+
   static TILEGEMM_DEVICE Task& task(int slot) {
     return reinterpret_cast<Task*>(arch::shared_memory() + kTasksOffset)[slot];
   }
 
   static TILEGEMM_DEVICE bool stages_vector(const Launch& launch) {
-    return Program::kStagedSlot >= 0 &&
-           launch.epilogue.inputs[larger(0, int{Program::kStagedSlot})].data;
+    return Program::kStagedVector >= 0 &&
+           launch.epilogue.inputs[larger(0, int{Program::kStagedVector})].data;
   }
 
   // Tasks take turns with two buffers.

@@ -34,6 +34,13 @@ struct Prefetch {
 };
 inline constexpr int kPrefetchBytes = 128;
 
+// What the kernel may assume of gemm's formula. Each kind is a program of its own.
+enum class FormulaKind : uint8_t {
+  kAny,
+  kHalves,    // c and the outputs have aligned rows of 16-bit elements, which no group cuts.
+  kRounding,  // It has at most a bias, and TMA stores all of a 16-bit d.
+};
+
 struct WgmmaParams {
   TensorMap a_map, b_maps[2];
   TensorMap output_maps[kOutputSlots][2];  // For a whole slab, and a narrower one to end a tile.
@@ -44,8 +51,8 @@ struct WgmmaParams {
   uint32_t streamed_inputs;  // Those with an element for each result, in contiguous rows.
   uint32_t aligned_inputs;
   bool has_one_output;
-  bool adds_to_d;    // c is d itself, and TMA does the addition as it stores.
-  bool only_rounds;  // The formula has at most a bias, and TMA stores all of a 16-bit d.
+  bool adds_to_d;  // c is d itself, and TMA does the addition as it stores.
+  FormulaKind formula;
   Launch launch;
 };
 

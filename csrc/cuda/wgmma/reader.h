@@ -1,11 +1,11 @@
-// How one warp of the wgmma kernel reads its program's inputs: straight into the registers where
-// the matching sums lie. Coordinates are clamped to the matrix; what lies outside is never stored.
+// How one warp of the wgmma kernel reads its program's inputs, into the registers where the
+// matching sums lie. Coordinates are clamped to the matrix; what lies outside is never stored.
 //
 // Each function sets values[i] = combine(values[i], the element).
 #pragma once
 
-#include "cuda/wgmma/layout.h"
-#include "epilogue/reducers.h"
+#include "cuda/arch/ldmatrix.h"
+#include "cuda/wgmma/slab.h"
 #include "epilogue/run.h"
 
 namespace tilegemm::detail {
@@ -77,7 +77,7 @@ TILEGEMM_DEVICE void read_elements(const InputView<Stored>& input, Array<Value, 
   }
 }
 
-// For aligned rows of 32-bit elements, of which four lanes' pairs fill a memory sector.
+// For rows that are made of aligned pairs.
 template <int kBatch, class Stored, class Value, int kCount, class Combine>
 TILEGEMM_DEVICE void read_pairs(const InputView<Stored>& input, Array<Value, kCount>& values,
                                 Combine combine) {
@@ -96,37 +96,77 @@ TILEGEMM_DEVICE void read_pairs(const InputView<Stored>& input, Array<Value, kCo
   }
 }
 
-// For aligned rows of 16-bit elements. A lane's pair would be an eighth of a sector, so each loads
-// four pairs, and every four lanes then trade them as in a transposition.
-template <class Stored, class Value, int kCount, class Combine>
-TILEGEMM_DEVICE void read_chunks(const InputView<Stored>& input, Array<Value, kCount>& values,
-                                 Combine combine) {
-  constexpr int kChunks = 2 * ceil_div(kCount, 16);
-  const int lane = sm90::fresh_lane_index();
-  Vector<uint32_t, 4> chunks[kChunks];
-  TILEGEMM_UNROLL
-  for (int index = 0; index < kChunks; ++index) {
-    const int column = smaller(index / 2 * 32 + lane % 4 * 8, input.columns - 8);
-    chunks[index] =
-        *reinterpret_cast<const Vector<uint32_t, 4>*>(input.row(index % 2 * 8 + lane / 4) + column);
+// A program's staged matrices come through slab buffers, one patch ahead of their use. Straight
+// from the L2 cache, each patch would wait for its loads, and they would fill only part of a
+// sector.
+template <class Layout, class Program>
+class InputSlabs {
+  static constexpr int place_of(int slot) {
+    int count = 0;
+    for (int earlier = 0; earlier < slot; ++earlier)
+      count += Program::kStagedMatrices >> earlier & 1;
+    return count;
   }
-  TILEGEMM_UNROLL
-  for (int index = 0; index < kChunks; ++index) {
-    Array<uint32_t, 4>& pairs = chunks[index].elements;
+
+ public:
+  // They are the last of the warp's buffers. The writer needs at least one.
+  static constexpr int kCount =
+      place_of(kInputSlots) < Layout::kSlabBuffers ? place_of(kInputSlots) : 0;
+
+  TILEGEMM_DEVICE InputSlabs(const Epilogue& epilogue, int warp)
+      : epilogue_(epilogue), buffers_(Layout::slab_buffer(warp, Layout::kSlabBuffers - kCount)) {}
+
+  // Starts to copy the patch at `at`.
+  TILEGEMM_DEVICE void fetch(const WarpShare& share, Coordinate at) const {
+    const int lane = sm90::fresh_lane_index();
+    const int column = smaller(lane % 8 * 8, share.columns - at.column - 8);
     TILEGEMM_UNROLL
-    for (int trade = 0; trade < 4; ++trade) {
-      const int mask = 1 + trade / 2, low = trade % 2 * (3 - mask), high = low + mask;
-      const uint32_t theirs = exchange(lane & mask ? pairs[low] : pairs[high], lane, mask);
-      pairs[low] = lane & mask ? theirs : pairs[low];
-      pairs[high] = lane & mask ? pairs[high] : theirs;
+    for (int slot = 0; slot < kInputSlots; ++slot) {
+      if (kCount == 0 || !(Program::kStagedMatrices >> slot & 1)) continue;
+      const Matrix& input = epilogue_.inputs[slot];
+      const InputView<uint16_t> view{
+          static_cast<const uint16_t*>(input.data) + share.offset_in(input, at) + column,
+          input.row_stride, 1, share.rows - at.row};
+      TILEGEMM_UNROLL
+      for (int row = lane / 8, i = 0; i < kSlabRows / 4; ++i, row += 4) {
+        const uint32_t offset = Whole{}.template offset<false>(row, lane % 8 * 8);
+        arch::copy_async<16>(arch::shared_memory() + buffer_of(slot) + offset, view.row(row));
+      }
     }
-    const auto elements = bit_cast<Array<Stored, 8>>(pairs);
-    TILEGEMM_UNROLL
-    for (int j = 0; j < 8; ++j) {
-      const int i = index / 2 * 16 + j / 2 * 4 + index % 2 * 2 + j % 2;
-      if (i < kCount) values[i] = combine(values[i], convert<Value>(elements[j]));
-    }
+    arch::commit_copies();
   }
-}
+
+  // Of the patch at `at`. After the last slot, it fetches the next patch that has results.
+  template <class Stored, class Value, int kValues, class Combine>
+  TILEGEMM_DEVICE void read(int slot, const WarpShare& share, Coordinate at,
+                            Array<Value, kValues>& values, Combine combine) const {
+    if (place_of(slot) == 0) arch::wait_for_copies<0>(), arch::sync_wave();
+    const uint32_t first =
+        buffer_of(slot) + Whole{}.template first_offset<false>(sm90::fresh_lane_index());
+    TILEGEMM_UNROLL
+    for (int square = 0; square < kValues / 8; ++square) {
+      const auto elements = bit_cast<Array<Stored, 8>>(
+          arch::ldmatrix<4, false>(Whole{}.template step<false>(first, 0, 16 * square)));
+      TILEGEMM_UNROLL
+      for (int i = 0; i < 8; ++i) {
+        values[8 * square + i] = combine(values[8 * square + i], convert<Value>(elements[i]));
+      }
+    }
+    if (place_of(slot) + 1 < kCount) return;
+    arch::sync_wave();
+    const bool ends_row = at.column + Whole::kColumns >= share.columns;
+    const Coordinate next = {at.row + ends_row * kInstructionM,
+                             ends_row ? 0 : at.column + Whole::kColumns};
+    if (next.row < smaller(share.rows, int{Layout::kWaveM})) fetch(share, next);
+  }
+
+ private:
+  using Whole = Slab<PatchShape<64, 1>, 2>;
+
+  TILEGEMM_DEVICE int buffer_of(int slot) const { return buffers_ + place_of(slot) * kSlabBytes; }
+
+  const Epilogue& epilogue_;
+  const int buffers_;
+};
 
 }  // namespace tilegemm::detail

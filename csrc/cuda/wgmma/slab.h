@@ -1,10 +1,32 @@
 // A slab of results in shared memory: its layout, and its ways out without TMA.
 #pragma once
 
+#include "cuda/arch/wgmma.h"
 #include "cuda/wgmma/layout.h"
 #include "epilogue/run.h"
 
 namespace tilegemm::detail {
+
+// A task's part of the result, from a warp's first row on.
+struct WarpShare {
+  int row, column, rows, columns;
+  uint32_t outer, inner, split;
+
+  static TILEGEMM_DEVICE WarpShare of(const Task& task, int first_row) {
+    return {.row = sm90::uniform(task.row) + first_row,
+            .column = sm90::uniform(task.column),
+            .rows = sm90::uniform(task.rows) - first_row,
+            .columns = sm90::uniform(task.columns),
+            .outer = sm90::uniform(task.outer),
+            .inner = sm90::uniform(task.inner),
+            .split = sm90::uniform(task.split)};
+  }
+
+  TILEGEMM_DEVICE int64_t offset_in(const Matrix& matrix, Coordinate at) const {
+    return outer * matrix.outer_stride + inner * matrix.inner_stride +
+           (row + at.row) * matrix.row_stride + (column + at.column) * matrix.column_stride;
+  }
+};
 
 // So many columns of a warp's 16 rows, in each of so many wgmma instructions.
 template <int kColumns_, int kRepeats_>

@@ -11,11 +11,13 @@ namespace tilegemm::detail {
 template <class Layout, class Program, class Shape>
 struct SlabPatch {
   using Sum = typename Layout::Sum;
+  using Inputs = InputSlabs<Layout, Program>;
   static constexpr int kCount = Shape::kRepeats * Shape::kColumns / 2;
 
   const WgmmaParams& params;
   const Epilogue& epilogue;
-  WgmmaWriter<Layout>& writer;
+  WgmmaWriter<Layout, Layout::kSlabBuffers - Inputs::kCount> writer;
+  Inputs inputs;
   const WarpShare& share;
   Array<Sum, kCount>* products;
   const float* staged;  // The tile's part of the program's staged vector.
@@ -43,8 +45,12 @@ struct SlabPatch {
     const Matrix& matrix = epilogue.inputs[slot.index];
     const bool by_column =
         kForm == Form::kPerColumn || (kForm == Form::kVector && matrix.column_stride != 0);
-    if constexpr (kStaged) {
+    if constexpr (kStaged && kForm != Form::kAligned) {
       read_staged(by_column, values, combine);
+    } else if constexpr (kStaged && Inputs::kCount > 0) {
+      with_type<Value, Stored>(matrix.type, [&]<class T>(T) TILEGEMM_INLINE_LAMBDA {
+        inputs.template read<T>(slot.index, share, at, values, combine);
+      });
     } else {
       with_type<Value, Stored>(matrix.type, [&]<class T>(T) TILEGEMM_INLINE_LAMBDA {
         const InputView<T> input{static_cast<const T*>(matrix.data) + share.offset_in(matrix, at),
@@ -67,7 +73,7 @@ struct SlabPatch {
   }
 
   template <class Stored, Form kForm, class Value>
-  TILEGEMM_DEVICE void write(Slot<Stored, kForm> slot, const Array<Value, kCount>& values) const {
+  TILEGEMM_DEVICE void write(Slot<Stored, kForm> slot, const Array<Value, kCount>& values) {
     // TMA clips at the matrix's edges, not at a group's.
     constexpr bool kIsMapped = kForm != Form::kAny && !Program::kHasGroups;
     with_type<Value, Stored>(epilogue.outputs[slot.index].type,
@@ -116,11 +122,7 @@ struct SlabPatch {
   static TILEGEMM_DEVICE void read_matrix(const InputView<Stored>& input, bool is_aligned,
                                           Array<Value, kCount>& values, Combine combine) {
     constexpr int kBatch = Layout::kSpareRegisters >= 64 ? 32 : 16;
-    if constexpr (sizeof(Stored) == 2) {
-      if (is_aligned) return read_chunks(input, values, combine);
-    } else if constexpr (sizeof(Stored) == 4) {
-      if (is_aligned) return read_pairs<kBatch>(input, values, combine);
-    }
+    if (is_aligned) return read_pairs<kBatch>(input, values, combine);
     read_elements<kBatch / 2>(input, values, combine);
   }
 

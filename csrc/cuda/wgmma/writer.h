@@ -11,34 +11,12 @@
 
 namespace tilegemm::detail {
 
-// A task's part of the result, from a warp's first row on.
-struct WarpShare {
-  int row, column, rows, columns;
-  uint32_t outer, inner, split;
-
-  static TILEGEMM_DEVICE WarpShare of(const Task& task, int first_row) {
-    return {.row = sm90::uniform(task.row) + first_row,
-            .column = sm90::uniform(task.column),
-            .rows = sm90::uniform(task.rows) - first_row,
-            .columns = sm90::uniform(task.columns),
-            .outer = sm90::uniform(task.outer),
-            .inner = sm90::uniform(task.inner),
-            .split = sm90::uniform(task.split)};
-  }
-
-  TILEGEMM_DEVICE int64_t offset_in(const Matrix& matrix, Coordinate at) const {
-    return outer * matrix.outer_stride + inner * matrix.inner_stride +
-           (row + at.row) * matrix.row_stride + (column + at.column) * matrix.column_stride;
-  }
-};
-
-template <class Layout>
+// It has the first kBuffers of the warp's buffers. `last_buffer` outlives it.
+template <class Layout, int kBuffers>
 class WgmmaWriter {
-  static constexpr int kBuffers = Layout::kSlabBuffers;
-
  public:
-  TILEGEMM_DEVICE WgmmaWriter(const WgmmaParams& params, int warp)
-      : params_(params), buffers_(Layout::kSlabsOffset + warp * kBuffers * kSlabBytes) {}
+  TILEGEMM_DEVICE WgmmaWriter(const WgmmaParams& params, int warp, int& last_buffer)
+      : params_(params), buffers_(Layout::slab_buffer(warp, 0)), last_buffer_(last_buffer) {}
 
   // The patch at `at` of the share. kIsMapped promises that TMA can store it.
   template <class Shape, class Stored, bool kHasAnyOrder, bool kIsMapped, class Values>
@@ -213,7 +191,7 @@ class WgmmaWriter {
 
   const WgmmaParams& params_;
   const int buffers_;
-  int last_buffer_ = 0;
+  int& last_buffer_;
 };
 
 }  // namespace tilegemm::detail

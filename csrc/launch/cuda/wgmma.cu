@@ -169,6 +169,19 @@ bool only_adds_to_d(const Epilogue& epilogue) {
          !epilogue.outputs[slot::kPreActivation].data;
 }
 
+// Given that TMA can store all of d.
+FormulaKind kind_of(const Epilogue& epilogue, const Launch& launch) {
+  const auto has_rows_of_halves = [&](const Matrix& matrix) {
+    return !matrix.data || (size_of(matrix.type) == 2 && whole_run(matrix, launch.n) == 8);
+  };
+  const Matrix& d = epilogue.outputs[slot::kD];
+  if (size_of(d.type) == 2 && size_of(launch.a.type) == 2 && only_rounds(epilogue))
+    return FormulaKind::kRounding;
+  const bool has_halves = has_rows_of_halves(d) && has_rows_of_halves(epilogue.inputs[slot::kC]) &&
+                          has_rows_of_halves(epilogue.outputs[slot::kPreActivation]);
+  return has_halves ? FormulaKind::kHalves : FormulaKind::kAny;
+}
+
 void describe_epilogue(WgmmaParams& params, bool is_formula, int tile_n, int device) {
   Launch& launch = params.launch;
   Epilogue& epilogue = launch.epilogue;
@@ -184,16 +197,16 @@ void describe_epilogue(WgmmaParams& params, bool is_formula, int tile_n, int dev
   const Matrix& d = epilogue.outputs[slot::kD];
   const bool has_boxes = is_formula && (params.mapped_outputs & 1) && ends_on_chunks(launch, d) &&
                          launch.groups.axis != Groups::Axis::kRows;
-  params.only_rounds = has_boxes && size_of(d.type) == 2 && only_rounds(epilogue);
+  params.formula = has_boxes ? kind_of(epilogue, launch) : FormulaKind::kAny;
   params.adds_to_d = has_boxes && only_adds_to_d(epilogue);
   if (params.adds_to_d) epilogue.inputs[slot::kC] = {};
 
   for (int slot = 0; slot < kInputSlots; ++slot) {
     const Matrix& input = epilogue.inputs[slot];
     if (!input.data) continue;
-    params.streamed_inputs |= (input.column_stride == 1 && input.row_stride != 0) << slot;
-    params.aligned_inputs |= (whole_run(input, launch.n) >= (size_of(input.type) == 2 ? 8 : 2))
-                             << slot;
+    const bool is_matrix = input.row_stride != 0 || (is_formula && slot == slot::kC);
+    params.streamed_inputs |= (is_matrix && input.column_stride == 1) << slot;
+    params.aligned_inputs |= (whole_run(input, launch.n) >= 2) << slot;
   }
 }
 

@@ -19,6 +19,7 @@ _INSTRUCTION_K_BYTES = 32
 _SLAB_LINE_BYTES = 128
 _SLAB_BYTES = 16 * _SLAB_LINE_BYTES
 _CONTROL_BYTES = 2816  # Staged vectors, tasks and barriers.
+_FEWEST_PROGRAM_STAGES = 4
 _RESERVED_BYTES = 1024  # What CUDA keeps of each block's shared memory.
 _PTX_TYPES = {
     "float16": "f16",
@@ -88,7 +89,7 @@ class WgmmaTile(Tile):
             "`unaligned: realign` needs 16-bit types and a block whose k is 64",
         )
         require(
-            self.pingpong or 4 * m * n <= self._ring_bytes,
+            self._holds_sums,
             "the stages must hold the block's sums, for a cluster to add them up: add stages",
         )
         self.require_registers(self._live_sums, most=self._registers - 40)
@@ -124,6 +125,16 @@ class WgmmaTile(Tile):
     def for_program(self, types: tuple[str, ...], products: int) -> Tile:
         """One instruction multiplies both halves of a pair, so the block stays whole."""
         return dataclasses.replace(self, types=types, products=products)
+
+    def with_room_for(self, inputs: int, outputs: int) -> tuple[Tile, int]:
+        """Each staged input takes a slab buffer, and outputs take turns with the others."""
+        tile = self
+        while tile._slab_room < inputs + min(outputs, 2):
+            shorter = dataclasses.replace(tile, stages=tile.stages - 1)
+            if shorter.stages < _FEWEST_PROGRAM_STAGES or not shorter._holds_sums:
+                break
+            tile = shorter
+        return tile, min(inputs, tile._slab_buffers - 1)
 
     @property
     def pingpong(self) -> bool:
@@ -176,6 +187,10 @@ class WgmmaTile(Tile):
         return self.stages * ((a * m + b * self._stored_n) * self._line_bytes + overhangs)
 
     @property
+    def _holds_sums(self) -> bool:
+        return self.pingpong or 4 * self.block[0] * self.block[1] <= self._ring_bytes
+
+    @property
     def _promotes(self) -> bool:
         return self.math == "split" or self.types[0].startswith("float8")
 
@@ -198,13 +213,17 @@ class WgmmaTile(Tile):
         return self.consumers * 4 * _SLAB_BYTES
 
     @property
-    def _slab_buffers(self) -> int:
-        """Enough to hold a whole float32 tile, if the stages leave the room."""
-        whole = self.wave[0] // _INSTRUCTION_M * -(-self.block[1] // 32)
+    def _slab_room(self) -> int:
+        """How many buffers for each warp the stages leave room for."""
         limit = min(architecture.shared_bytes for architecture in self.hardware)
         limit = (limit + _RESERVED_BYTES) // self.blocks_per_sm - _RESERVED_BYTES
-        room = (limit - self._ring_bytes - _CONTROL_BYTES) // self._slab_bytes
-        return max(1, min(whole, room, 8))
+        return (limit - self._ring_bytes - _CONTROL_BYTES) // self._slab_bytes
+
+    @property
+    def _slab_buffers(self) -> int:
+        """Enough to hold a whole float32 tile, if there is room."""
+        whole = self.wave[0] // _INSTRUCTION_M * -(-self.block[1] // 32)
+        return max(1, min(whole, self._slab_room, 8))
 
     @property
     def _forms(self) -> list[tuple[str, str]]:
