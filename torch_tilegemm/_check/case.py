@@ -60,6 +60,7 @@ class Case:
     precision: str | None = None
     batch_invariant: bool = False
     tile: str | None = None
+    gram: bool = False  # b is a view of a's memory.
     in_place: bool = False  # gemm_, into c.
     offsets: View | None = None  # With `ends`, this makes it a grouped_gemm.
     ends: tuple[int, ...] = ()

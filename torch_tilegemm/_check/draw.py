@@ -39,19 +39,26 @@ def draw_case(pick: Pick, tile: Tile, device: torch.device, large: bool = False)
     draw = _Draw(pick)
     dtype = pick(tile.dtypes)
     a_type, b_type = draw.operand_types(dtype)
+    takes_parts = dtype in (torch.float32, torch.float64) and tile.family not in ("", "small")
+    if takes_parts and "tf32" not in tile.name and draw.one_in(6):
+        dtype = a_type = b_type = dtype.to_complex()
+    gram = a_type == b_type and draw.one_in(8)
     large = large and draw.one_in(10)
     m, n = draw.extent(tile.block_m, large), draw.extent(tile.block_n, large)
-    k = draw.depth(tile.block_k, large)
+    n, k = m if gram else n, draw.depth(tile.block_k, large)
     batch = () if large else draw.batch(many=tile.family == "small" and m * n * k <= 1 << 13)
     a_size, b_size = (*draw.broadcast(batch), m, k), (*draw.broadcast(batch), k, n)
+    b_size = (*a_size[:-2], k, n) if gram else b_size
     batch = tuple(torch.broadcast_shapes(a_size[:-2], b_size[:-2]))
     size = (*batch, m, n)
-    if m == 1 and len(a_size) == 2 and draw.one_in(2):
+    if m == 1 and not gram and len(a_size) == 2 and draw.one_in(2):
         a_size, size = (k,), (*batch, n)
-    elif n == 1 and len(b_size) == 2 and draw.one_in(2):
+    elif n == 1 and not gram and len(b_size) == 2 and draw.one_in(2):
         b_size, size = (k,), (*batch, m)
 
     fields: dict[str, Any] = {"a": draw.view(a_type, a_size), "b": draw.view(b_type, b_size)}
+    if gram:
+        fields |= {"gram": True, "b": _transposed(fields["a"], dtype.is_complex and draw.one_in(2))}
     fields["data"] = pick(["integers"] * 4 + ["normal"] * 3 + ["special"])
     result = draw.result_type(dtype)
     # A complex c would make a real product complex, and so another tile's.
@@ -103,6 +110,12 @@ def draw_grouped_case(pick: Pick, large: bool = False) -> Case:
         guarded=not draw.one_in(4),
         seed=pick(range(1 << 16)),
     )
+
+
+def _transposed(view: View, conjugates: bool) -> View:
+    size, stride = ((*it[:-2], it[-1], it[-2]) for it in (view.size, view.stride))
+    conjugated = view.conjugated != conjugates
+    return dataclasses.replace(view, size=size, stride=stride, conjugated=conjugated)
 
 
 def _usual_result(dtype: torch.dtype) -> torch.dtype:

@@ -29,6 +29,8 @@ def verify(case: Case, device: torch.device | str) -> None:
     generator = torch.Generator(judge).manual_seed(case.seed)
     before = {name: _memory(case, name, view, generator) for name, view in views.items()}
     memory = {name: _copy(content, device) for name, content in before.items()}
+    if case.gram:
+        before["b"], memory["b"] = before["a"], memory["a"]
     inputs: dict[str, Any] = {name: view.of(before[name], start) for name, view in views.items()}
     arguments: dict[str, Any] = {name: view.of(memory[name], start) for name, view in views.items()}
     if case.offsets:
