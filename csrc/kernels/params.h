@@ -92,6 +92,15 @@ struct SplitFlags {
   }
 };
 
+inline constexpr int kScaleBlock = 128;
+
+// A float8 operand's scales: one for each kScaleBlock of K, in each of its lines or blocks of
+// lines.
+struct BlockScales {
+  Matrix matrix;      // Of float32, lines by blocks of K. Without data, every scale is 1.
+  int line_bits = 0;  // 2^bits lines share a scale: 1, or kScaleBlock.
+};
+
 // The lower triangle of a Gram matrix, in squares of whole tiles. Its right half, turned about,
 // fills the corner above the diagonal of its left half, and the launch walks that rectangle.
 struct Triangle {
@@ -155,6 +164,11 @@ struct Launch {
   int64_t a_plane_stride = 0;
   int64_t b_plane_stride = 0;
   SplitFlags a_flags;
+
+  // For a tile that takes them. The lines of b are its columns.
+  BlockScales a_scales;
+  BlockScales b_scales;
+  void* second_b_scales = nullptr;
 
   int64_t blocks = 1;    // The grid. Blocks take work items until none is left.
   uint32_t tiles_m = 1;  // Per matrix. A cluster's tiles count as one.

@@ -47,6 +47,7 @@ struct Tile {
   int store_run_bytes;
   int fused_products;
   int reduced_rows;
+  bool takes_block_scales;
 
   Launcher* launch;
   const KernelHandle& (*kernel)(int variant);

@@ -106,6 +106,10 @@ class Tile(ABC):
         return False
 
     @property
+    def takes_block_scales(self) -> bool:
+        return False
+
+    @property
     def splits_a_itself(self) -> bool:
         return False
 

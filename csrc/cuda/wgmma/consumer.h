@@ -6,6 +6,7 @@
 #include "cuda/wgmma/epilogue.h"
 #include "cuda/wgmma/instructions.h"
 #include "cuda/wgmma/layout.h"
+#include "cuda/wgmma/scales.h"
 #include "cuda/wgmma/strays.h"
 
 namespace tilegemm::detail {
@@ -117,16 +118,32 @@ class WgmmaConsumer {
   TILEGEMM_DEVICE void main_loop(const Task& task, int steps, Sums& sums) {
     if constexpr (Layout::kSplits) {
       SplitInstructions<Layout, kAMajor, kBMajor> instructions(warp_row(), launch_);
-      promoting_loop(instructions, steps, sums);
+      promoting_loop(instructions, NoScales{}, steps, sums);
       instructions.flag_large_rows(task);
     } else {
       PlainInstructions<Layout, kForm, kAMajor, kBMajor> instructions(first_row_);
       if constexpr (Layout::kPromotes) {
-        promoting_loop(instructions, steps, sums);
+        with_scales(task, steps, [&](auto scales) TILEGEMM_INLINE_LAMBDA {
+          promoting_loop(instructions, scales, steps, sums);
+        });
       } else {
         chained_loop<kAMajor, kBMajor>(instructions, task, steps, sums);
       }
     }
+  }
+
+  template <class Visit>
+  TILEGEMM_DEVICE void with_scales(const Task& task, int steps, Visit visit) const {
+    if constexpr (Layout::kTakesBlockScales) {
+      const BlockScales& b = launch_.b_scales;
+      if (b.matrix.row_stride != 0 && b.line_bits == 0) {
+        return visit(StageScales<Layout, true>(launch_, task, warp_row(), steps > 0));
+      }
+      if (launch_.a_scales.matrix.data || b.matrix.data) {
+        return visit(StageScales<Layout, false>(launch_, task, warp_row(), steps > 0));
+      }
+    }
+    visit(NoScales{});
   }
 
   TILEGEMM_DEVICE int warp_row() const { return first_row_ + warp_ % kWarpgroupWarps * kSlabRows; }
@@ -161,8 +178,9 @@ class WgmmaConsumer {
   }
 
   // Tensor cores truncate as they add. So each stage is summed apart, and added in float32.
-  template <class Instructions>
-  TILEGEMM_DEVICE void promoting_loop(Instructions& instructions, int steps, Sums& sums) {
+  template <class Instructions, class Scales>
+  TILEGEMM_DEVICE void promoting_loop(Instructions& instructions, Scales scales, int steps,
+                                      Sums& sums) {
     TILEGEMM_NO_UNROLL
     for (int step = 0; step < steps; ++step, position_.advance()) {
       Layout::full(position_.index).wait(position_.phase);
@@ -173,11 +191,12 @@ class WgmmaConsumer {
         sm90::fence_wgmma();
         instructions.issue(&part[0], position_.index, repeat, false);
         sm90::commit_wgmma();
+        if (repeat == 0) scales.advance(step + 1 < steps);
+        scales.prepare(repeat);
         sm90::wait_for_wgmma<0>();
         sm90::pin(part);
         if (repeat + 1 == Layout::kRepeats) release(position_.index);
-        TILEGEMM_UNROLL
-        for (int i = 0; i < kFragment; ++i) sums[repeat * kFragment + i] += part[i];
+        scales.add(&sums[repeat * kFragment], part);
       }
     }
   }

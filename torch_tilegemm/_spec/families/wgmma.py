@@ -107,6 +107,13 @@ class WgmmaTile(Tile):
         return True
 
     @property
+    def takes_block_scales(self) -> bool:
+        """A stage must be one block deep, and lie within one block's columns."""
+        _, n, k = self.block
+        is_float8 = self.types[0].startswith("float8")
+        return is_float8 and k == 128 and 128 % n == 0 and self.wave[0] <= 2 * _INSTRUCTION_M
+
+    @property
     def splits_a_itself(self) -> bool:
         return True
 
@@ -244,7 +251,7 @@ class WgmmaTile(Tile):
             f"using Sum = {'int32_t' if self.types == ('int8',) else 'float'};",
             *constants(kWaveM=self.wave[0], kPingpong=self.pingpong, kPromotes=self._promotes),
             *constants(kElementBytes=self._stored_bytes, kStoredN=self._stored_n),
-            *constants(kSlabBuffers=self._slab_buffers),
+            *constants(kSlabBuffers=self._slab_buffers, kTakesBlockScales=self.takes_block_scales),
             *constants(kForms=len(self._forms), kRealigns=self.realigns),
             "static TILEGEMM_DEVICE int form_of(DType a, DType b) {",
             f"  return {form}{len(self._forms) - 1};",
