@@ -111,7 +111,7 @@ struct RepairKernel {
 
   static TILEGEMM_DEVICE void add_products(const Shared& shared, Sums& sums) {
     const int row = arch::thread_index() / kAcross, column = arch::thread_index() % kAcross;
-    TILEGEMM_UNROLL
+    TILEGEMM_NO_UNROLL
     for (int quad = 0; quad < kDepth / 4; ++quad) {
       Quad a[kPerThread], b[kPerThread];
       TILEGEMM_UNROLL
