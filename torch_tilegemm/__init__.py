@@ -8,6 +8,7 @@ from ._version import __version__ as __version__
 
 if not _library.command_needs_no_ops():
     from . import _rules, nn, reference
+    from ._blocks import gated_mlp, linear_cross_entropy, mixture_of_experts
     from ._compare import Comparison, compare
     from ._ops import GEMM_OPS, fused_gemm, gemm, gemm_, grouped_gemm
     from ._plans import Plan, Tile, explain, tiles
@@ -28,10 +29,13 @@ __all__ = [
     "enabled",
     "explain",
     "fused_gemm",
+    "gated_mlp",
     "gemm",
     "gemm_",
     "get_include",
     "grouped_gemm",
+    "linear_cross_entropy",
+    "mixture_of_experts",
     "nn",
     "reference",
     "report",

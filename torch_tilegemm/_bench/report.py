@@ -91,6 +91,11 @@ def write_json(
     write_atomically(path, json.dumps(document | {"shapes": rows}, indent=1).encode())
 
 
+def write_blocks_json(path: Path, machine: Mapping[str, str], blocks: Sequence[object]) -> None:
+    document = {"format": _FORMAT, **machine, "blocks": blocks}
+    write_atomically(path, json.dumps(document, indent=1).encode())
+
+
 def plot(path: Path, machine: Mapping[str, str], results: Sequence[Result]) -> None:
     """A row per suite, a dot per shape, and a bar at the geometric mean."""
     from matplotlib.figure import Figure

@@ -77,6 +77,29 @@ def median_seconds(
     }
 
 
+def step_seconds(
+    steps: Mapping[str, Callable[[], object]], budget: float, device: torch.device
+) -> dict[str, float]:
+    """For whole training steps, which run without graphs, so that a slow host shows.
+
+    Each turn times two steps after an untimed one, which lets the host get ahead if it can.
+    """
+    if device.type == "cpu":
+        return host_seconds(steps, budget)
+
+    def turn(name: str) -> float:
+        steps[name]()
+        start, end = _timed(lambda: [steps[name]() is None for _ in range(2)])
+        end.synchronize()
+        return float(start.elapsed_time(end)) / 2e3
+
+    seconds: dict[str, list[float]] = {name: [] for name in steps}
+    with torch.cuda.device(device):
+        for name in _turns(list(steps), _rounds(budget, 3 * sum(map(turn, steps)))):
+            seconds[name].append(turn(name))
+    return {name: statistics.median(times) for name, times in seconds.items()}
+
+
 def flush_cache(device: torch.device) -> None:
     _flush_buffer(device).sum()  # By reading: written lines would cost the next kernel.
 

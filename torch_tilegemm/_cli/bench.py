@@ -5,12 +5,15 @@ import importlib.util
 import sys
 from pathlib import Path
 
-from .._bench import measure, report
+import torch
+
+from .._bench import blocks, measure, report
 from .._bench.workload import Workload
 from . import _options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = f"SHAPES may instead be the suite `blocks`, or any of {blocks.FORMS}."
     _options.add_shapes(parser, "*")
     _options.add_device(parser)
     add = parser.add_argument
@@ -19,12 +22,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seconds", type=_options.seconds, default=0.06, help="of timing per shape (%(default)s)")
     add("--max-autotune", action="store_true", help="also time torch.compile's best; slow")
     add("--host", action="store_true", help="time what a call costs the host, beside torch.mm")
+    add("--profile", action="store_true", help="for blocks: list each kernel's time")
     add("--json", type=Path, metavar="FILE")
     add("--plot", type=Path, metavar="FILE", help="a .png, .svg or .pdf; needs matplotlib")
 
 
 def run(args: argparse.Namespace) -> int:
     device = _options.device(args)
+    if any(map(blocks.is_named_by, args.shapes)):
+        return _run_blocks(args, device)
+    if args.profile:
+        raise ValueError("--profile is for blocks, such as mlp:4096x1024x4096")
     if not args.shapes and not args.host:
         args.shapes = ["all"] if device.type == "cuda" else ["256x256x256"]
     shapes = _options.chosen_shapes(args)
@@ -33,12 +41,7 @@ def run(args: argparse.Namespace) -> int:
     if args.plot and not importlib.util.find_spec("matplotlib"):
         raise ValueError(f"--plot needs matplotlib: {sys.executable} -m pip install matplotlib")
 
-    machine = report.describe_machine(device)
-    print(
-        f"{machine['device']}, torch {machine['torch']}. A ratio above 1 means faster than stock."
-    )
-    if device.type == "cpu":
-        print("CPU tensors run on plain ATen, so these times say nothing of the kernels.")
+    machine = _introduce(device, "A ratio above 1 means faster than stock.")
     labels = [f"{shape.name} {shape}".strip() for shape in shapes]
     table, results = report.Table(labels), []
     for label, shape in zip(labels, shapes, strict=True):
@@ -59,3 +62,23 @@ def run(args: argparse.Namespace) -> int:
     if failures := sum(bool(result.error) for result in results):
         print(f"error: {failures} of {len(results)} shapes failed", file=sys.stderr)
     return int(failures > 0)
+
+
+def _run_blocks(args: argparse.Namespace, device: torch.device) -> int:
+    for option in ("tile", "batch_invariant", "max_autotune", "host", "plot"):
+        if getattr(args, option):
+            raise ValueError(f"blocks take no --{option.replace('_', '-')}")
+    cases = blocks.resolve(args.shapes, args.dtype, args.precision)
+    machine = _introduce(device, "Forward and backward. The floor is stock's bare products.")
+    results = blocks.run(cases, device, args.seconds, args.profile)
+    if args.json:
+        report.write_blocks_json(args.json, machine, results)
+    return int(any("failure" in result for result in results))
+
+
+def _introduce(device: torch.device, remark: str) -> dict[str, str]:
+    machine = report.describe_machine(device)
+    print(f"{machine['device']}, torch {machine['torch']}. {remark}")
+    if device.type == "cpu":
+        print("CPU tensors run on plain ATen, so these times say nothing of the kernels.")
+    return machine

@@ -1,0 +1,1 @@
+"""The fused blocks and `patch`, against stock PyTorch."""

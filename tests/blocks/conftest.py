@@ -1,0 +1,11 @@
+import pytest
+import torch
+from binding.conftest import _seed, compiler, kernel_device  # noqa: F401
+
+
+@pytest.fixture(autouse=True)
+def _unwritten_memory_is_nan():
+    """In this mode `torch.empty` fills, and an op with atomics raises."""
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)

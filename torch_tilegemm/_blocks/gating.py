@@ -1,0 +1,57 @@
+"""The epilogues that a gated MLP and a bank of experts share.
+
+`share` is a token's routing weight, or 1. It multiplies the hidden values rather than the result,
+so the down projection's result never has to be kept.
+"""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+from .._program import function_of, text_of, value_and_gradient
+from ..reference import TRANSFORMS
+
+Activation = str | Callable[[Tensor], Tensor]
+Epilogue = Callable[..., tuple[Tensor, ...]]
+
+
+def describe(activation: Activation) -> str:
+    """As text, which an op can take and an exported program can hold."""
+    if callable(activation):
+        return text_of(activation)
+    if activation not in TRANSFORMS:
+        names = ", ".join(TRANSFORMS)
+        raise ValueError(f"activation is {activation!r}, but must be a function or one of {names}")
+    return activation
+
+
+def forward(activation: str, keeps: bool) -> Epilogue:
+    """Gives the hidden values, and if it `keeps` them, gate and up."""
+    function = _function(activation)
+
+    def epilogue(gate: Tensor, up: Tensor, share: Tensor | float) -> tuple[Tensor, ...]:
+        hidden = function(gate) * up * share
+        return (hidden, gate, up) if keeps else (hidden,)
+
+    return epilogue
+
+
+def backward(activation: str, wanted: tuple[bool, ...]) -> Epilogue:
+    """Gives those wanted of: the gradients of gate, up and share, and the hidden values again."""
+    function = _function(activation)
+
+    def epilogue(
+        gradient: Tensor, gate: Tensor, up: Tensor, share: Tensor | float
+    ) -> tuple[Tensor, ...]:
+        shared = gradient * share
+        activated, gate_gradient = value_and_gradient(function, gate, shared * up)
+        hidden = activated * up
+        share_gradient = (gradient * hidden).sum(-1)
+        results = gate_gradient, shared * activated, share_gradient, hidden * share
+        return tuple(it for it, is_wanted in zip(results, wanted, strict=True) if is_wanted)
+
+    return epilogue
+
+
+def _function(activation: str) -> Callable[[Tensor], Tensor]:
+    return TRANSFORMS.get(activation) or function_of(activation)

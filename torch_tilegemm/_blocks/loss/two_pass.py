@@ -1,0 +1,122 @@
+"""Each token's loss, from three numbers per token. Backward computes the logits again."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..arguments import wide_type
+from ..registration import allocate_if, apply, only_needed, opaque, refuse_second_derivative
+from .logits import OutputLayer, allocate_sums, through_cap
+
+
+def token_losses(
+    layer: tuple[Any, ...],
+    counts: Tensor,
+    shares: Tensor,
+    class_weights: Tensor | None,
+    smoothing: float,
+    z_loss: float,
+) -> Tensor:
+    """`layer` holds the arguments of an `OutputLayer`."""
+    label_logits, others, weighted = apply(_Statistics, *layer, class_weights, smoothing > 0)
+    surprise = torch.logaddexp(others - label_logits, others.new_zeros(()))
+    losses: Tensor = shares * (1 - smoothing) * surprise
+    if smoothing or z_loss:
+        logsumexp = torch.logaddexp(others, label_logits)
+        losses = losses + counts * z_loss * logsumexp.square()
+    if smoothing:
+        words = layer[1].shape[0]
+        total_weight = words if class_weights is None else class_weights.sum()
+        losses = losses + counts * (smoothing / words) * (total_weight * logsumexp - weighted)
+    return losses.masked_fill(counts == 0, 0)
+
+
+class _Statistics(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+        *tensors, ctx.dtype, ctx.softcap, class_weights, ctx.smooths = arguments
+        statistics = _logit_statistics(*arguments)
+        ctx.save_for_backward(*tensors, class_weights, statistics[1])
+        return statistics
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivative("linear_cross_entropy")
+        *tensors, class_weights, others = ctx.saved_tensors
+        needs = ctx.needs_input_grad[:3]
+        arguments = (*tensors, ctx.dtype, ctx.softcap, class_weights, ctx.smooths)
+        arguments += (others, gradients, needs)
+        sums = _logit_statistics_backward(*arguments)
+        return *only_needed(sums, needs), *[None] * 5  # Autograd rounds them to the inputs' types.
+
+
+def _allocate(x: Tensor, weight: Tensor, bias: Any, labels: Any, dtype: Any, *rest: Any) -> Any:
+    wanted = (True, True, rest[-1])
+    return tuple(allocate_if(it, x, x.shape[:1], wide_type(dtype)) for it in wanted)
+
+
+@opaque(_allocate, lambda x, weight, *_: x.shape[0] * weight.numel())
+def _logit_statistics(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    labels: Tensor,
+    dtype: torch.dtype,
+    softcap: float | None,
+    class_weights: Tensor | None,
+    smooths: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The label's logit, the logsumexp of the others, and for smoothing the weighted sum of all."""
+
+    def statistics(logits: Tensor, is_label: Tensor, weights: Any) -> tuple[Tensor, ...]:
+        others = logits.masked_fill(is_label, -math.inf).logsumexp(-1)
+        return (others, (logits * weights).sum(-1)) if smooths else (others,)
+
+    layer = OutputLayer(x, weight, bias, labels, dtype, softcap, stores=False)
+    _, others, weighted = _allocate(x, weight, bias, labels, dtype, smooths)
+    outputs = [others, weighted] if smooths else [others]
+    layer.run(outputs, slice(None), statistics, 1.0 if class_weights is None else class_weights)
+    return layer.label_logits(), others, weighted
+
+
+def _allocate_backward(x: Tensor, weight: Tensor, *rest: Any) -> Any:
+    return allocate_sums(x, weight, x.dtype, rest[-1])
+
+
+def _count_backward(x: Tensor, weight: Tensor, *rest: Any) -> int:
+    return int((1 + sum(rest[-1][:2])) * x.shape[0] * weight.numel())
+
+
+@opaque(_allocate_backward, _count_backward)
+def _logit_statistics_backward(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    labels: Tensor,
+    dtype: torch.dtype,
+    softcap: float | None,
+    class_weights: Tensor | None,
+    smooths: bool,
+    others: Tensor,
+    gradients: Sequence[Tensor],
+    needs: Sequence[bool],
+) -> tuple[Tensor, Tensor, Tensor]:
+    def logits_gradient(
+        logits: Tensor, is_label: Tensor, weights: Any, others: Tensor, *seeds: Tensor
+    ) -> Tensor:
+        gradient = torch.where(is_label, seeds[0], seeds[1] * torch.exp(logits - others))
+        return through_cap(gradient + seeds[2] * weights if smooths else gradient, logits, softcap)
+
+    layer = OutputLayer(x, weight, bias, labels, dtype, softcap, stores=True)
+    sums = allocate_sums(x, weight, x.dtype, needs)
+    others = others.masked_fill(others == -math.inf, 0)  # Where only the label is possible.
+    per_token = [others, *(gradients if smooths else gradients[:2])]
+    weights = 1.0 if class_weights is None else layer.padded(class_weights)
+    for tokens, stored in layer.chunks():
+        inputs = (it[tokens, None] for it in per_token)
+        layer.run([stored], tokens, logits_gradient, weights, *inputs)
+        layer.add_gradients(sums, tokens, stored)
+    return sums

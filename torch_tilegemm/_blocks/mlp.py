@@ -1,0 +1,157 @@
+"""A gated MLP in nine products and nothing else. Only gate and up are kept for backward."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._ops import gemm
+from .._program import run_into
+from .._routing import is_batch_invariant
+from . import gating
+from .arguments import as_rows, check_operands, check_precision, check_shape, wide_type
+from .registration import (
+    allocate_if,
+    apply,
+    composite,
+    needed,
+    only_needed,
+    opaque,
+    refuse_second_derivative,
+)
+
+
+def gated_mlp(
+    input: Tensor,
+    gate_weight: Tensor,
+    up_weight: Tensor,
+    down_weight: Tensor,
+    *,
+    activation: gating.Activation = "silu",
+    precision: str | None = None,
+) -> Tensor:
+    """`linear(activation(linear(input, gate_weight)) * linear(input, up_weight), down_weight)`.
+
+    Args:
+        input: `(..., H)`.
+        gate_weight: `(I, H)`.
+        up_weight: `(I, H)`.
+        down_weight: `(O, I)`. The result is `(..., O)`.
+        activation: One of `gemm`'s names, or an elementwise function of one tensor.
+        precision: As in `gemm`.
+    """
+    weights = {"gate_weight": gate_weight, "up_weight": up_weight, "down_weight": down_weight}
+    dtype = check_operands(input, **weights)
+    check_shape("gate_weight", gate_weight, "I", input.shape[-1])
+    check_shape("up_weight", up_weight, *gate_weight.shape)
+    check_shape("down_weight", down_weight, "O", gate_weight.shape[0])
+    check_precision(precision)
+    x, gate, up, down = (it.to(dtype) for it in (as_rows(input), *weights.values()))
+    output = _gated_mlp(x, gate, up, down, gating.describe(activation), precision)
+    return output.view(*input.shape[:-1], down_weight.shape[0])
+
+
+@composite
+def _gated_mlp(
+    x: Tensor, gate: Tensor, up: Tensor, down: Tensor, activation: str, precision: str | None
+) -> Tensor:
+    keeps = any(needed(x, gate, up, down))
+    output: Tensor = apply(_GatedMlp, x, gate, up, down, activation, precision, keeps)
+    return output
+
+
+class _GatedMlp(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        *operands, ctx.activation, ctx.precision, _ = arguments
+        output, kept = _gated_mlp_forward(*arguments)
+        ctx.save_for_backward(kept, *operands)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivative("gated_mlp")
+        needs = ctx.needs_input_grad[:4]
+        arguments = (*ctx.saved_tensors, ctx.activation, ctx.precision, needs)
+        gradients = _gated_mlp_backward(gradient, *arguments)
+        return *only_needed(gradients, needs), None, None, None
+
+
+def _allocate_forward(x: Tensor, gate: Tensor, up: Tensor, down: Tensor, *rest: Any) -> Any:
+    tokens, keeps = x.shape[0], rest[-1]
+    return x.new_empty(tokens, down.shape[0]), allocate_if(keeps, x, (2, tokens, gate.shape[0]))
+
+
+def _count_forward(x: Tensor, gate: Tensor, up: Tensor, down: Tensor, *_: Any) -> int:
+    return x.shape[0] * (gate.numel() + up.numel() + down.numel())
+
+
+@opaque(_allocate_forward, _count_forward)
+def _gated_mlp_forward(
+    x: Tensor,
+    gate: Tensor,
+    up: Tensor,
+    down: Tensor,
+    activation: str,
+    precision: str | None,
+    keeps: bool,
+) -> tuple[Tensor, Tensor]:
+    """Returns the result, and gate's and up's values."""
+    options: Any = {"precision": precision, "batch_invariant": is_batch_invariant()}
+    hidden = x.new_empty(x.shape[0], gate.shape[0])
+    kept = allocate_if(keeps, x, (2, *hidden.shape))
+    outputs = (hidden, *kept.unbind())
+    run_into(outputs, x, (gate.T, up.T), gating.forward(activation, keeps), 1.0, **options)
+    return gemm(hidden, down.T, **options), kept
+
+
+def _allocate_backward(gradient: Tensor, kept: Tensor, *rest: Any) -> Any:
+    operands, needs = rest[:4], rest[-1]
+    return tuple(allocate_if(need, it, it.shape) for it, need in zip(operands, needs, strict=True))
+
+
+def _count_backward(gradient: Tensor, kept: Tensor, x: Tensor, gate: Tensor, *rest: Any) -> int:
+    down, needs = rest[1], rest[-1]
+    return int(
+        x.shape[0] * ((needs[0] + sum(needs[:3])) * gate.numel() + (1 + needs[3]) * down.numel())
+    )
+
+
+@opaque(_allocate_backward, _count_backward)
+def _gated_mlp_backward(
+    gradient: Tensor,
+    kept: Tensor,
+    x: Tensor,
+    gate: Tensor,
+    up: Tensor,
+    down: Tensor,
+    activation: str,
+    precision: str | None,
+    needs: Sequence[bool],
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    options: Any = {"precision": precision, "batch_invariant": is_batch_invariant()}
+    needs_x, needs_gate, needs_up, needs_down = needs
+
+    def product_if(is_needed: bool, a: Tensor, b: Tensor) -> Tensor:
+        return gemm(a.T, b, precision=precision) if is_needed else x.new_empty(0)
+
+    d_gate, d_up = torch.empty_like(kept)
+    hidden = allocate_if(needs_down, x, d_gate.shape)
+    outputs = [d_gate, d_up, hidden] if needs_down else [d_gate, d_up]
+    epilogue = gating.backward(activation, (True, True, False, needs_down))
+    run_into(outputs, gradient, down, epilogue, *kept.unbind(), 1.0, **options)
+    down_gradient = product_if(needs_down, gradient, hidden)
+    del hidden, outputs
+
+    x_gradient = x.new_empty(0)
+    if needs_x:  # The two halves meet unrounded. That costs less than joining the weights.
+        half = gemm(d_gate, gate, out_dtype=wide_type(x.dtype), **options)
+        x_gradient = gemm(d_up, up, half, **options)
+        del half
+    return (
+        x_gradient,
+        product_if(needs_gate, d_gate, x),
+        product_if(needs_up, d_up, x),
+        down_gradient,
+    )
