@@ -117,7 +117,8 @@ def _precision_repr(precision: str | None) -> str:
 def _linear(
     input: Tensor, weight: Tensor, bias: Tensor | None, activation: Any, precision: str | None
 ) -> Tensor:
-    if not _suits_our_op(input, weight, bias):
+    is_refused = callable(activation) and not _suits_a_program(weight)
+    if is_refused or not _suits_our_op(input, weight, bias):
         output = linear(input, weight, bias)
         return output if activation is None else TRANSFORMS.get(activation, activation)(output)
     if not torch.compiler.is_compiling() and _is_cast_once_per_region(weight):
@@ -139,6 +140,10 @@ def _suits_our_op(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     if not (_is_dense(input) and _is_dense(weight) and weight.dim() == 2):
         return False
     return bias is None or (_is_dense(bias) and bias.shape == weight.shape[:1])
+
+
+def _suits_a_program(weight: Tensor) -> bool:
+    return type(weight) in _PLAIN_CLASSES and not weight.is_complex()
 
 
 def _is_dense(tensor: Tensor) -> bool:

@@ -192,6 +192,7 @@ class _Reductions(TorchFunctionMode):
             return result
         dim = args[1] if len(args) > 1 else kwargs.get("dim", kwargs.get("axis", -1))
         dim = (dim[0] if isinstance(dim, Sequence) else dim) % x.dim() - x.dim()
+        args = (x.double(), *args[1:]) if args else args
         if name in ("amax", "amin") and x.shape[dim] == 0:
             result = torch.sum(*args, **kwargs) + (math.inf if name == "amin" else -math.inf)
         else:

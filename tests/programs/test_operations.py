@@ -94,6 +94,7 @@ ACTIVATIONS = """celu elu gelu hardshrink hardsigmoid hardswish hardtanh leaky_r
 BINARY = """add atan2 copysign div eq floor_divide fmod ge gt le logaddexp logaddexp2 logical_and
     logical_or logical_xor lt max maximum min minimum mul ne pow remainder rsub sub true_divide
     xlogy fmax fmin hypot"""
+LOSSES = [F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss, F.binary_cross_entropy_with_logits]
 FUNCTIONS = {
     **{name: lambda x, y, name=name: getattr(torch, name)(x) for name in UNARY.split()},
     **{name: lambda x, y, name=name: getattr(F, name)(x) for name in ACTIVATIONS.split()},
@@ -117,6 +118,8 @@ FUNCTIONS = {
     ),
     "modules": lambda x, y: torch.nn.Sequential(torch.nn.ReLU6(True), torch.nn.SiLU(True))(x + y),
     "dropout at rest": lambda x, y: F.dropout(x, training=False),
+    "losses": lambda x, y: sum(loss(x, y.detach(), reduction="none") for loss in LOSSES),
+    "signbit": lambda x, y: torch.signbit(x),
     "in place": lambda x, y: (x + 1).mul_(y).clamp_(max=4).masked_fill_(y == 1, 2),
     "constants": lambda x, y: x * torch.tensor(2.0) + torch.full_like(y, 3) + x.new_ones(()),
     "casts": lambda x, y: (

@@ -99,7 +99,7 @@ def test_the_other_forms_compile(device):
         def clipped(x):
             with torch.no_grad():
                 sign = x.sign()
-            return x.clamp(-2, 2) * sign
+            return x.clamp(-2, 2) * sign + x.data
 
         total = gemm(a, b[0], a, 2, 3, a[0], activation=activation, b_transform=clipped)
         total = total + grouped_gemm(a, b, offsets, b[:, 0], activation=clipped)
@@ -188,6 +188,17 @@ def test_checkpointing(device, selective, compiled):
     model = Block().to(device)
     run = torch.compile(run, fullgraph=True, backend="aot_eager") if compiled else run
     assert_is_eager(run, model, normal((3, 4), device, torch.float32))
+
+
+@pytest.mark.parametrize("compiles_forward", [False, True])
+def test_compiled_autograd(compiles_forward):
+    def run(a):
+        return fused_gemm(a, a, lambda y: y.square() * (3 + compiles_forward))
+
+    a = integers((4, 4), "cpu", requires_grad=True)
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        (torch.compile(run, backend="aot_eager") if compiles_forward else run)(a).sum().backward()
+    assert_same(a.grad, torch.autograd.grad((a @ a).square().sum() * (3 + compiles_forward), a)[0])
 
 
 def test_flops_count_each_product(device):

@@ -44,6 +44,7 @@ def behind_autograd(y):
         (lambda y: y.softmax(-1), "softmax"),
         (lambda y: y @ y, "matmul"),
         (lambda y: y.max(-1).values, "max"),
+        (lambda y: F.mse_loss(y, 2 * y), "mean"),
         (lambda y: y.lgamma(), "lgamma is not supported"),
         (lambda y: y if y > 0 else -y, "bool reads a value"),
         (lambda y: y * y.sum(-1).item(), "item reads a value"),
@@ -107,6 +108,11 @@ def scaled_by_global(y):
     return y * SCALE
 
 
+class Scaler:
+    def __call__(self, y):
+        return y * self.scale
+
+
 class Layer(torch.nn.Module):
     def __init__(self):
         super().__init__()
@@ -122,6 +128,7 @@ def closures():
     """Functions, each with a way to change the number in it, and whether it can be remembered."""
     number, items, table = 2.0, [[2.0]], {"scale": 2.0}
     config, layer = types.SimpleNamespace(inner=types.SimpleNamespace(scale=2.0)), Layer()
+    scaler = Scaler()
     holder = torch.tensor([2.0]).numpy()
 
     def set_number(value):
@@ -151,6 +158,7 @@ def closures():
         "global": (lambda y: scaled_by_global(y), lambda x: globals().update(SCALE=x), True),
         "module": (layer, set_layer, True),
         "method": (layer.forward, set_layer, True),
+        "object": (scaler, functools.partial(setattr, scaler, "scale"), True),
         "submodule": (lambda y: layer.activation(y), set_slope, True),
         "passed on": (lambda y: y * scale_of(config.inner), set_inner, False),
         "getattr": (lambda y: y * getattr(layer, "scale", 1), set_layer, False),

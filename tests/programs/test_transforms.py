@@ -83,6 +83,11 @@ def test_the_layer(device, activation):
     assert list(layer.state_dict()) == ["weight", "bias"]
 
 
+def test_a_complex_layer_applies_its_function_afterwards():
+    layer, x = FusedLinear(4, 5, dtype=torch.cfloat, activation=torch.exp), torch.ones(4).cfloat()
+    torch.testing.assert_close(layer(x), F.linear(x, layer.weight, layer.bias).exp())
+
+
 A = torch.ones(4, 4)
 
 

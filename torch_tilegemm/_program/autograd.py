@@ -14,6 +14,7 @@ from .call import product_shape, product_types
 from .evaluate import Groups, choices, run_unfused
 from .gradient import Forward, Source, Step, Target, plan_backward, plan_forward, plan_unreduced
 from .graph import Result, dtype_of, name_of, parse
+from .isolation import never_compiled
 
 ops = torch.ops.tilegemm
 
@@ -37,6 +38,7 @@ class _Call(NamedTuple):
     targets: tuple[Target, ...]
 
 
+@never_compiled
 def run_differentiably(
     a: Tensor | None,
     b: Sequence[Tensor],
@@ -57,13 +59,10 @@ def run_differentiably(
     shape = _shape(operands, inputs, offsets is not None)
     dtype = name_of(product_types(a.dtype, b[0].dtype)[1]) if a is not None else graph.arithmetic
     products = [i for i, each in enumerate(b) if each.requires_grad or operands[0].requires_grad]
+    trained = [(i, x) for i, x in enumerate(inputs) if x.requires_grad]
     targets = (
         *(Target("product", slot, dtype) for slot in products),
-        *(
-            _target(i, x, shape, graph.arithmetic, offsets is not None)
-            for i, x in enumerate(inputs)
-            if x.requires_grad
-        ),
+        *(_target(i, x, shape, graph.arithmetic, offsets is not None) for i, x in trained),
     )
     forms = [*map(_form, operands)], [*map(_form, inputs)]
     forward = plan_forward(program, targets, dtype)
@@ -83,32 +82,25 @@ class _FusedGemm(torch.autograd.Function):
         results = ops._fused_gemm.default(a, b, forward.graph.text, inputs, call.numbers, *options)
 
         needs = ctx.needs_input_grad[3 : 3 + count]
-        wanted = [any(needs[1:]), *needs[:1] * len(b)]
+        # Each operand serves the gradient of the other side.
+        wanted = [any(needs[1:]), *needs[:1] * len(b)] if count else []
         read = [Source("input", i) for i in range(len(inputs))]
         read += [Source("result", i) for i in range(len(results))]
-        ctx.save_for_backward(
-            offsets,
-            *(
-                x if need or forward.recomputes else None
-                for x, need in zip(tensors[:count], wanted, strict=False)
-            ),
-            *(
-                x if source in forward.sources else None
-                for x, source in zip([*inputs, *results], read, strict=True)
-            ),
-        )
+        keeps = [x or forward.recomputes for x in wanted] + [x in forward.sources for x in read]
+        pairs = zip([*tensors, *results], keeps, strict=True)
+        ctx.save_for_backward(offsets, *(x if is_kept else None for x, is_kept in pairs))
         ctx.call, ctx.read = call, read
         ctx.set_materialize_grads(False)
         return tuple(results)
 
     @staticmethod
+    @never_compiled
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         count = len(ctx.call.operands)
         offsets, *saved = ctx.saved_tensors
+        read = dict(zip(ctx.read, saved[count:], strict=True))
         with torch._C._DisableAutocast():
-            backward = _Backward(
-                ctx.call, offsets, saved[:count], dict(zip(ctx.read, saved[count:], strict=True))
-            )
+            backward = _Backward(ctx.call, offsets, saved[:count], read)
             return None, None, None, *backward.run(gradients, ctx.needs_input_grad[3:])
 
 
@@ -124,18 +116,16 @@ class _Backward:
         arrived = {slot: x for slot, x in enumerate(gradients) if x is not None}
         for slot, gradient in arrived.items():
             self._receive(slot, call.forward.graph.results[slot], gradient)
-        plan = plan_backward(call.forward, tuple(arrived), call.targets, self._offsets is None)
+        plan = plan_backward(call.forward, tuple(arrived), call.targets, self._offsets is not None)
         results = [x for step in plan.steps for x in self._step(step, next(iter(arrived.values())))]
         found = {
             target[:2]: self._read[place] if isinstance(place, Source) else results[place]
             for target, place in plan.places.items()
         }
+        operands = range(len(call.operands))
         products = {slot: x for (kind, slot), x in found.items() if kind == "product"}
         return [
-            *(
-                self._of_operand(i, products) if needs[i] else None
-                for i in range(len(call.operands))
-            ),
+            *(self._of_operand(i, products) if needs[i] else None for i in operands),
             *(_fitted(found.get(("tensor", i)), form) for i, form in enumerate(call.inputs)),
         ]
 

@@ -17,6 +17,7 @@ from .._build.recipes import digest
 from .._paths import cache, write_atomically
 from . import emit, rtc
 from .graph import Graph, parse
+from .isolation import never_compiled
 from .variant import Variant
 
 if TYPE_CHECKING:
@@ -31,6 +32,7 @@ class Image(NamedTuple):
     shared_bytes: int
 
 
+@never_compiled
 def compile_program(
     program: str, variant: str, device: torch.device
 ) -> tuple[torch.Tensor | None, int]:

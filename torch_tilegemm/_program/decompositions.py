@@ -91,6 +91,7 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "round": _round,
     "clamp": _clamp,
     "masked_fill": _masked_fill,
+    "signbit": lambda x: torch.copysign(torch.ones_like(x), x) < 0,
     "isnan": lambda x: x != x,
     "isinf": lambda x: (x == math.inf) | (x == -math.inf),
     "nan_to_num": _nan_to_num,

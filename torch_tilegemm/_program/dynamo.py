@@ -95,6 +95,8 @@ def _replay(body: list[fx.Node], arguments: list[Any], returned: Any, *stand_ins
         args, kwargs = fx.map_arg((node.args, node.kwargs), value_of)
         if isinstance(node.target, str):
             values[node] = getattr(args[0], node.target)(*args[1:], **kwargs)
+        elif node.target.__name__ == "_get_data_attr":  # The watcher would not see it.
+            values[node] = value_of(node.all_input_nodes[0]).data
         else:
             values[node] = node.target(*args, **kwargs)
         return values[node]

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .graph import ARGUMENTS, Graph, Node, Result, dtype_of, parse
+from .isolation import never_compiled
 from .table import OPERATIONS
 
 ops = torch.ops.tilegemm
@@ -74,6 +75,7 @@ class Groups:
         ]
 
 
+@never_compiled
 def run_unfused(
     a: Tensor | None,
     b: Sequence[Tensor],
@@ -132,6 +134,7 @@ def _finished(result: Result, x: Tensor, groups: Groups | None) -> Tensor:
     return x.to(dtype_of(result.dtype), copy=True, memory_format=torch.contiguous_format)
 
 
+@never_compiled
 def describe(program: str) -> tuple[Any, ...]:
     """`_describe_program`: what the binding must know to check a call and to plan it."""
     graph = parse(program)

@@ -8,6 +8,7 @@ import builtins
 import dis
 import enum
 import functools
+import inspect
 import types
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
@@ -85,6 +86,8 @@ def _of(value: Any, depth: int) -> Hashable:
         return _trusted(value, value.__module__)
     if isinstance(value, (enum.Enum, torch._ops.OpOverload, torch._ops.OpOverloadPacket)):
         return value
+    if type(inspect.getattr_static(kind, "__call__", None)) is types.FunctionType:
+        return _of([value.__call__, *getattr(value, "__dict__", {}).values()], depth - 1)
     raise _Unsure
 
 

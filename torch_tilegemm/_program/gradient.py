@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from .evaluate import evaluate
-from .graph import MAX_RESULTS, Graph, Node, Result, dependents, dtype_of, parse, pruned
-from .recorder import Recorder, in_clean_thread
+from .graph import ARGUMENTS, MAX_RESULTS, Graph, Node, Result, dependents, dtype_of, parse, pruned
+from .isolation import in_clean_thread, plain_autograd
+from .recorder import Recorder
 
 # A rounded argument changes their slopes only a little.
 _GENTLE = {"add", "sub", "mul", "neg", "detach", "tanh", "sigmoid", "silu", "gelu", "gelu_tanh"}
@@ -64,7 +65,7 @@ def pull_back(
     pairs = [pair for pair in zip(values, gradients, strict=True) if pair[0].requires_grad]
     if not pairs or not points:
         return [None] * len(points)
-    with torch.autograd.set_detect_anomaly(False):  # It would read values.
+    with plain_autograd():
         return torch.autograd.grad(
             [x for x, _ in pairs], points, [x for _, x in pairs], allow_unused=True
         )
@@ -100,7 +101,7 @@ def plan_forward(text: str, trained: tuple[Target, ...], operand_dtype: str) -> 
 
 @functools.lru_cache(maxsize=1024)
 def plan_backward(
-    forward: Forward, reached: tuple[int, ...], targets: tuple[Target, ...], may_pass_on: bool
+    forward: Forward, reached: tuple[int, ...], targets: tuple[Target, ...], grouped: bool
 ) -> Backward:
     """`reached` are the results that have a gradient. Each of those arrives ready to broadcast."""
     derivation = in_clean_thread(_Derivation, forward.graph, forward.kept, reached, targets)
@@ -108,11 +109,9 @@ def plan_backward(
     places: dict[Target, int | Source] = {}
     for target, place in derivation.gradients.items():
         node = derivation.nodes[place]
-        if (
-            node.operation == "tensor"
-            and not target.dim
-            and (may_pass_on or target.kind == "product")
-        ):
+        # A grouped product skips the rows past the last group, but an input's must become zero.
+        may_pass_on = not target.dim and (not grouped or target.kind == "product")
+        if may_pass_on and node.operation == "tensor":
             source = derivation.sources[node.slot]
             if source.kind == "gradient" and not forward.graph.results[source.slot].reducer:
                 places[target] = source
@@ -157,11 +156,8 @@ def _cuts(graph: Graph, trained: tuple[Target, ...]) -> list[int]:
         if node.operation not in ("add", "sub", "mul"):
             return None
         other = node.arguments[node.arguments[0] == place]
-        return (
-            None
-            if other in varying or (node.operation == "mul" and other in learning)
-            else users[0]
-        )
+        is_read = other in varying or (node.operation == "mul" and other in learning)
+        return None if is_read else users[0]
 
     cuts = []
     for place, node in enumerate(graph.nodes):
@@ -195,18 +191,14 @@ class _Derivation:
         reached: Sequence[int],
         targets: tuple[Target, ...],
     ) -> None:
-        self._graph, self._kept = graph, dict(kept)
+        self._graph = graph
         self._recorder = recorder = Recorder(2)
         self._wanted = {target[:2]: target for target in targets}
         self._points: dict[Target, Tensor] = {}
         self.nodes = recorder.builder.nodes
         self.sources = [Source("input", slot) for slot in range(graph.tensors)]
 
-        leaves = {
-            node: self._leaf(node)
-            for node in graph.nodes
-            if node.operation in ("product", "tensor", "number")
-        }
+        leaves = {node: self._leaf(node) for node in graph.nodes if node.operation in ARGUMENTS}
         read = {place: self._read("result", slot) for place, slot in kept}
         incoming = {slot: self._read("gradient", slot) for slot in reached}
         totals = {
@@ -244,13 +236,9 @@ class _Derivation:
             for node in nodes
         )
         multiplies = any(node.operation == "product" for node in nodes)
-        # With no product, one more tensor gives the shape.
-        counts = (
-            self._graph.products * multiplies,
-            len(used) + (not multiplies),
-            self._graph.numbers,
-        )
-        graph = Graph(self._graph.arithmetic, *counts, nodes, results)
+        products = self._graph.products if multiplies else 0
+        tensors = len(used) + (not multiplies)  # With no product, one more gives the shape.
+        graph = Graph(self._graph.arithmetic, products, tensors, self._graph.numbers, nodes, results)
         return Step(graph, tuple(self.sources[slot] for slot in used))
 
     def _leaf(self, node: Node) -> Tensor:

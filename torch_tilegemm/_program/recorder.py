@@ -6,10 +6,8 @@ promoted, and mistakes reported, by PyTorch itself.
 
 import contextlib
 import dataclasses
-import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,8 +20,6 @@ from .decompositions import DECOMPOSITIONS
 from .graph import REDUCERS, Node, name_of
 from .table import INTEGERS, NARROW_FLOATS, OPERATIONS, TYPES
 
-T = TypeVar("T")
-
 _ROWS: dict[tuple[str, str | None], str] = {
     **{(name, None): name for name in OPERATIONS},
     ("div", "trunc"): "trunc_divide",
@@ -32,6 +28,8 @@ _ROWS: dict[tuple[str, str | None], str] = {
     ("special_ndtr", None): "normal_cdf",
 }
 _ALIASES = ("detach", "alias", "expand", "lift_fresh")
+# Elementwise if they don't reduce, though they are not tagged so.
+_LOSSES = ("mse_loss", "smooth_l1_loss", "huber_loss", "binary_cross_entropy_with_logits")
 _COPIES = ("clone", "_to_copy", "copy")
 # From an op's arguments to the value that it fills a tensor with. What is empty may hold anything.
 _FILLS: dict[str, Callable[[Sequence[Any]], Any]] = {
@@ -66,23 +64,6 @@ class Value:
     @property
     def is_number(self) -> bool:
         return {source.operation for source in self.sources} == {"number"}
-
-
-def in_clean_thread(function: Callable[..., T], *arguments: Any) -> T:
-    """Leaves behind all of the caller's modes: autocast, no_grad, fake tensors, vmap and so on."""
-    outcome: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            outcome.set_result(function(*arguments))
-        except BaseException as error:
-            outcome.set_exception(error)
-
-    # An executor would refuse the work once the main thread has ended.
-    thread = threading.Thread(target=run, name="tilegemm-tracer", daemon=True)
-    thread.start()
-    thread.join()
-    return outcome.result()
 
 
 class Recorder(TorchDispatchMode):
@@ -256,7 +237,7 @@ class Recorder(TorchDispatchMode):
             parts = op.decompose
         elif op is torch.ops.prims.convert_element_type.default:
             parts = Tensor.to
-        elif torch.Tag.pointwise not in op.tags:
+        elif torch.Tag.pointwise not in op.tags and name not in _LOSSES:
             raise self.refuse(
                 name, "is not supported" if op.namespace == "prims" else "is not elementwise"
             )

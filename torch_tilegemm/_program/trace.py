@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._C._dynamo import eval_frame
 from torch.autograd.function import BackwardCFunction
 
 from .fingerprint import exact, fingerprint
 from .graph import MAX_RESULTS, Graph, Node, Result, name_of, pruned
-from .recorder import Recorder, Refusal, ValueRead, in_clean_thread
+from .isolation import in_clean_thread, never_compiled
+from .recorder import Recorder, Refusal, ValueRead
 from .table import NARROW_FLOATS, TYPES
 from .watcher import Watcher
 
@@ -63,18 +63,11 @@ def program_of(
     return program_outside_dynamo(function, signature, numbers)
 
 
+@never_compiled
 def program_outside_dynamo(
     function: Callable[..., Any], signature: Signature, numbers: Sequence[float]
 ) -> Program:
     return traced(function, fingerprint(function), signature, numbers)
-
-
-# After a graph break the compiler would go on to compile the tracer. This is what
-# torch.compiler.disable does, less the second that it takes to import the compiler.
-_SKIP = eval_frame._FrameAction.SKIP
-eval_frame.set_code_exec_strategy(
-    program_outside_dynamo.__code__, eval_frame._FrameExecStrategy(_SKIP, _SKIP)
-)
 
 
 def traced(

@@ -22,6 +22,7 @@ _REFUSED = {
     **dict.fromkeys(["__getitem__", "__setitem__", "__iter__"], "is indexing"),
     **dict.fromkeys(["register_hook", "__set__", "backward"], "is not supported"),
     **dict.fromkeys(["numpy", "__array__", "data_ptr", "untyped_storage"], "reads memory"),
+    "prelu": "works along a dimension. Use torch.where.",
 }
 _READS = ("__bool__", "__float__", "__int__", "__index__", "item", "tolist", "is_nonzero")
 
