@@ -81,6 +81,23 @@ def test_nothing_past_the_last_group_reaches_a_result_or_a_gradient(any_device):
     assert means[1].isnan().all() and (largest[1] == -math.inf).all()
 
 
+def test_groups_keep_their_options_in_backward(device):
+    a, b = (integers(shape, device, requires_grad=True) for shape in ((6, 4), (2, 4, 5)))
+    options = {"offsets": torch.tensor([2, 5], device=device), "precision": "ieee"}
+    assert_matches(a, (b, b.detach() + 1), swiglu, **options, batch_invariant=True)
+
+
+def test_a_row_and_its_gradient_ignore_the_other_rows(kernel_device):
+    a = normal((70, 96), kernel_device, torch.bfloat16, requires_grad=True)
+    b, residual = (normal(shape, kernel_device, a.dtype) for shape in ((96, 200), (70, 200)))
+
+    def run(rows):
+        h, squares = fused_gemm(a[rows], b, add_and_measure, residual[rows], batch_invariant=True)
+        return h[-1], squares[-1], torch.autograd.grad(squares.sum(), a)[0][-1]
+
+    assert_same(run(slice(67, 70)), run(slice(0, 70)))
+
+
 def test_autocast_casts_only_the_operands(device):
     a, b = (integers(shape, device, requires_grad=True) for shape in ((3, 4), (4, 5)))
     residual = torch.full((5,), 1 + 2**-12, device=device)

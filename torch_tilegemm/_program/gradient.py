@@ -238,7 +238,9 @@ class _Derivation:
         multiplies = any(node.operation == "product" for node in nodes)
         products = self._graph.products if multiplies else 0
         tensors = len(used) + (not multiplies)  # With no product, one more gives the shape.
-        graph = Graph(self._graph.arithmetic, products, tensors, self._graph.numbers, nodes, results)
+        graph = Graph(
+            self._graph.arithmetic, products, tensors, self._graph.numbers, nodes, results
+        )
         return Step(graph, tuple(self.sources[slot] for slot in used))
 
     def _leaf(self, node: Node) -> Tensor:
