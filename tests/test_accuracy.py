@@ -7,8 +7,8 @@ import torch
 
 import torch_tilegemm
 from torch_tilegemm import explain, gemm
-from torch_tilegemm._check import Case, View, verify
-from torch_tilegemm._check.verify import _distance
+from torch_tilegemm._tools.check import Case, View, verify
+from torch_tilegemm._tools.check.verify import _distance
 
 EMULATED = ["mma_split_128x64", "mma_tf32_128x128"]
 FLOAT32 = torch.finfo(torch.float32)

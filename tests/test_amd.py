@@ -12,7 +12,7 @@ import torch
 
 import torch_tilegemm
 from torch_tilegemm import _spec, gemm, grouped_gemm, reference
-from torch_tilegemm._check import draw_grouped_case, verify
+from torch_tilegemm._tools.check import draw_grouped_case, verify
 
 TESTS = Path(__file__).resolve().parent
 # The output of AMD's matrix instruction calculator, kept beside the repository.

@@ -14,9 +14,9 @@ import torch
 
 import torch_tilegemm
 from torch_tilegemm.__main__ import main, parse
-from torch_tilegemm._bench import measure, shapes
-from torch_tilegemm._bench.shapes import Shape
-from torch_tilegemm._bench.workload import Workload
+from torch_tilegemm._tools.bench import measure, shapes
+from torch_tilegemm._tools.bench.shapes import Shape
+from torch_tilegemm._tools.bench.workload import Workload
 
 CPU = torch.device("cpu")
 PLAIN = "m,n,k,dtype\n8,16,32,float16\n1,2,3,bfloat16\n"

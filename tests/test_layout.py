@@ -10,10 +10,10 @@ import pytest
 
 from torch_tilegemm import _spec
 from torch_tilegemm.__main__ import main
-from torch_tilegemm._layout import Access, views_of
-from torch_tilegemm._layout.phases import phases
 from torch_tilegemm._spec.distribution import Distribution, Factor
 from torch_tilegemm._spec.shared import SharedLayout
+from torch_tilegemm._tools.layout import Access, views_of
+from torch_tilegemm._tools.layout.phases import phases
 
 SPEC = _spec.load()
 MATRIX_TILES = [tile for tile in SPEC.tiles if tile.family in ("mma", "mfma", "wmma")]

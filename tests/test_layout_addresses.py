@@ -8,9 +8,9 @@ import pytest
 
 from torch_tilegemm import _spec
 from torch_tilegemm._build import toolchain
-from torch_tilegemm._layout import views_of
 from torch_tilegemm._spec.elements import ELEMENTS
 from torch_tilegemm._spec.generator import config_source
+from torch_tilegemm._tools.layout import views_of
 
 TESTS = Path(__file__).parent
 FLAGS = {

@@ -4,7 +4,7 @@ import emulator
 import pytest
 from test_properties import CPU, check_tile
 
-from torch_tilegemm._check import Mismatch
+from torch_tilegemm._tools.check import Mismatch
 
 WAIT = "        arch::wait_for_copies<kStages - 2>();\n"
 BARRIER = "        arch::sync_block();\n"

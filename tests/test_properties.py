@@ -1,6 +1,6 @@
 """Random calls give the reference's result: on every tile, on the GPU and in the emulator.
 
-torch_tilegemm/_check draws the calls and judges the results, as it does for the `check` command.
+torch_tilegemm/_tools/check draws the calls and judges the results, as for the `check` command.
 """
 
 import os
@@ -13,8 +13,8 @@ from hypothesis import Phase, given, seed, settings
 from hypothesis import strategies as st
 
 import torch_tilegemm
-from torch_tilegemm._check import draw_case, draw_grouped_case, verify
-from torch_tilegemm._check.draw import ANY_TILE
+from torch_tilegemm._tools.check import draw_case, draw_grouped_case, verify
+from torch_tilegemm._tools.check.draw import ANY_TILE
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda")
 # The other NVIDIA architectures differ from sm_90 only in which tiles they have.

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torch_tilegemm import gemm
-from torch_tilegemm._bench import timing
+from torch_tilegemm._tools.bench import timing
 
 SIDE = 256
 DEPTHS = (16, 256, 4096, 65536)

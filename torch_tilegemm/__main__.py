@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from ._build import BuildError
 
-# Each is a module of _cli with add_arguments(parser) and run(args), imported only when chosen.
+# Each is a module of _tools/cli with add_arguments(parser) and run(args), imported when chosen.
 _COMMANDS = {
     "info": "show versions, GPUs and what was built, and whether they fit together",
     "check": "compare every tile with the reference on random calls",
@@ -25,7 +25,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     for name, summary in _COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary)
         if name in arguments[:1]:
-            module = importlib.import_module(f"torch_tilegemm._cli.{name}")
+            module = importlib.import_module(f"torch_tilegemm._tools.cli.{name}")
             module.add_arguments(command)
             command.set_defaults(run=module.run)
     return parser.parse_args(arguments)

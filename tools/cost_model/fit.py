@@ -18,9 +18,9 @@ from offline import COST_MODEL, build_planner, planning_for
 from scipy.optimize import least_squares
 
 import torch_tilegemm
-from torch_tilegemm._bench.shapes import Shape
-from torch_tilegemm._bench.workload import Workload
 from torch_tilegemm._plans import set_tuned
+from torch_tilegemm._tools.bench.shapes import Shape
+from torch_tilegemm._tools.bench.workload import Workload
 
 Vector = NDArray[np.float64]
 

@@ -15,9 +15,9 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from torch_tilegemm._bench import shapes, timing
-from torch_tilegemm._bench.workload import Expression, Inputs, Workload
 from torch_tilegemm._plans import Plan, candidates, tiles
+from torch_tilegemm._tools.bench import shapes, timing
+from torch_tilegemm._tools.bench.workload import Expression, Inputs, Workload
 
 GPU = torch.device("cuda", 0)
 EVENT_MICROSECONDS = 2.5  # What an event adds to a graph, on an H100.

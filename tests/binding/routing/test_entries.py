@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from torch_tilegemm import _plans, disable, enable, enabled, explain, reference, report
-from torch_tilegemm._bench import shapes
+from torch_tilegemm._tools.bench import shapes
 
 from ..data import assert_same, integers, normal
 from .tools import reasons, routed_calls

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from .._spec import Architecture
-from .._spec.distribution import Distribution
-from .._spec.shared import BANK_BYTES, VECTOR_BYTES, SharedLayout
+from ..._spec import Architecture
+from ..._spec.distribution import Distribution
+from ..._spec.shared import BANK_BYTES, VECTOR_BYTES, SharedLayout
 from .phases import Phases, phases
 
 

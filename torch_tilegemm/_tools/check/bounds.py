@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
-from .. import reference
+from ... import reference
 from .case import Case
 
 _LOSSLESS = (None, "neg", "conj", "abs", "relu")

@@ -10,11 +10,11 @@ from collections.abc import Sequence
 import torch
 from tqdm import tqdm
 
-from .. import _check
-from .._build.request import split_names
-from .._check.draw import ANY_TILE
-from .._check.verify import reproduction
-from .._plans import Tile, tiles
+from ..._build.request import split_names
+from ..._plans import Tile, tiles
+from ..check import Mismatch, draw_case, draw_grouped_case, verify
+from ..check.draw import ANY_TILE
+from ..check.verify import reproduction
 from . import _options
 
 _UNFORCED, _GROUPED = "planner", "grouped"
@@ -48,13 +48,13 @@ def run(args: argparse.Namespace) -> int:
         pick = random.Random(f"{seed} {name}").choice
         for _ in range(args.cases):
             if name == _GROUPED:
-                case = _check.draw_grouped_case(pick, large)
+                case = draw_grouped_case(pick, large)
             else:
-                case = _check.draw_case(pick, tile, device, large)
+                case = draw_case(pick, tile, device, large)
             case = dataclasses.replace(case, on_host=args.small)
             try:
-                _check.verify(case, device)
-            except _check.Mismatch as mismatch:
+                verify(case, device)
+            except Mismatch as mismatch:
                 tqdm.write(f"FAILED {name}: {mismatch}")
                 failed += 1
                 break

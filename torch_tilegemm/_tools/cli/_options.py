@@ -5,7 +5,7 @@ import math
 
 import torch
 
-from .._bench import shapes
+from ..bench import shapes
 
 
 def positive_integer(text: str) -> int:

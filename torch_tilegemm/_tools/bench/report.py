@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from .._paths import write_atomically
+from ..._paths import write_atomically
 from .measure import Result
 
 _FORMAT = 1

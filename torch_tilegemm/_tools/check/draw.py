@@ -11,8 +11,8 @@ from typing import Any, Protocol, TypeVar
 
 import torch
 
-from .._plans import Tile, explain
-from ..reference import TRANSFORMS
+from ..._plans import Tile, explain
+from ...reference import TRANSFORMS
 from .case import Case, View
 
 T = TypeVar("T")

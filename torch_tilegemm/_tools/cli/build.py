@@ -6,8 +6,8 @@ import shlex
 import sys
 from pathlib import Path
 
-from .. import _library
-from .._build import Binding, BuildError, Kernels, build, request, targets
+from ... import _library
+from ..._build import Binding, BuildError, Kernels, build, request, targets
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

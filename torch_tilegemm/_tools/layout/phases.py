@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from .._spec import Architecture
-from .._spec.shared import BANK_BYTES
+from ..._spec import Architecture
+from ..._spec.shared import BANK_BYTES
 
 
 @dataclass(frozen=True)

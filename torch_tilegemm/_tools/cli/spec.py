@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import sys
 
-from .._spec import Spec, SpecError, Tile, load
+from ..._spec import Spec, SpecError, Tile, load
 
 _HEADINGS = "tile", "family", "block", "stages", "threads", "shared", "types", "architectures"
 

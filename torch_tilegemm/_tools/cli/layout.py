@@ -6,13 +6,13 @@ import argparse
 import re
 from pathlib import Path
 
-from .._layout import Access, View, describe, draw, views_of
-from .._spec import Architecture, Spec, load
-from .._spec.distribution import Pattern
-from .._spec.document import parse_document, unknown
-from .._spec.elements import ELEMENTS
-from .._spec.shared import SWIZZLES, VECTOR_BYTES, SharedLayout
-from .._spec.tile import MAX_THREADS, read_pattern
+from ..._spec import Architecture, Spec, load
+from ..._spec.distribution import Pattern
+from ..._spec.document import parse_document, unknown
+from ..._spec.elements import ELEMENTS
+from ..._spec.shared import SWIZZLES, VECTOR_BYTES, SharedLayout
+from ..._spec.tile import MAX_THREADS, read_pattern
+from ..layout import Access, View, describe, draw, views_of
 
 _MOST_ELEMENTS_A_THREAD = 2048  # More than any GPU's registers hold.
 _TRIAL_DEFAULTS = {

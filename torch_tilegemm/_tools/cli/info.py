@@ -11,11 +11,11 @@ from collections.abc import Callable, Iterable, Iterator
 
 import torch
 
-from .. import _library, _spec
-from .._build import Binding, BuildError, Kernels, Library, store, targets, toolchain
-from .._build.recipes import torch_identity
-from .._paths import INSTALLED_LIBRARIES, PACKAGE, cache
-from .._version import __version__
+from ... import _library, _spec
+from ..._build import Binding, BuildError, Kernels, Library, store, targets, toolchain
+from ..._build.recipes import torch_identity
+from ..._paths import INSTALLED_LIBRARIES, PACKAGE, cache
+from ..._version import __version__
 
 Row = tuple[str, str]
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import reference
-from .._ops import gemm, gemm_, grouped_gemm
+from ... import reference
+from ..._ops import gemm, gemm_, grouped_gemm
 from . import bounds
 from .case import Case, View
 
@@ -79,7 +79,7 @@ def _require(case: Case, device: torch.device, condition: bool, fault: str) -> N
 def reproduction(case: Case, device: torch.device) -> str:
     return (
         "To reproduce:\n"
-        "    import torch; from torch_tilegemm._check import Case, View, verify\n"
+        "    import torch; from torch_tilegemm._tools.check import Case, View, verify\n"
         f"    verify({case!r}, {str(device)!r})"
     )
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from xml.sax.saxutils import escape
 
-from .._spec.shared import BANK_BYTES
+from ..._spec.shared import BANK_BYTES
 from .access import Access
 from .views import View
 

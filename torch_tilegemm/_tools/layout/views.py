@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from .._spec import Architecture, Tile
-from .._spec.distribution import Distribution, Factor
-from .._spec.shared import VECTOR_BYTES, SharedLayout
+from ..._spec import Architecture, Tile
+from ..._spec.distribution import Distribution, Factor
+from ..._spec.shared import VECTOR_BYTES, SharedLayout
 from .access import Access
 
 _TMA_LINE_BYTES = 128

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, grouped_mm, linear, silu
 
-from .._blocks import gated_mlp, linear_cross_entropy, mixture_of_experts
+from ..._blocks import gated_mlp, linear_cross_entropy, mixture_of_experts
 
 Step = Callable[[], None]
 

@@ -1,0 +1,1 @@
+"""What the commands are made of. The library never imports any of it."""
