@@ -7,6 +7,7 @@
 #include "kernels/params.h"
 #include "launch/formula.h"
 #include "launch/runtime.h"
+#include "plan/problem.h"
 
 namespace tilegemm::detail {
 
@@ -97,6 +98,8 @@ struct Combine {
 };
 
 void launch_combine(const Combine&, const Stream&);
+
+void launch_token_move(const TokenMove&, const Stream&);
 
 // For kFinishTile, and rows of `n` elements.
 const KernelHandle& activation_gradient_kernel(const Epilogue&, int64_t n);

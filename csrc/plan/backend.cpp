@@ -5,6 +5,7 @@
 #include <stdexcept>
 #include <unordered_map>
 
+#include "passes/passes.h"
 #include "plan/execute.h"
 #include "plan/planner.h"
 #include "plan/program_passes.h"
@@ -100,6 +101,10 @@ class KernelLibrary final : public Backend {
     // A copy: allocating can run Python, and so another product, on this thread.
     const Decision decision = decide(problem, stream.device);
     execute(problem, decision.plan, *decision.device, stream, scratch);
+  }
+
+  void move_tokens(const TokenMove& move, const Stream& stream) const override {
+    launch_token_move(move, stream);
   }
 
   Explanation explain(const Problem& problem, int device) const override {

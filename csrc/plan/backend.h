@@ -69,6 +69,7 @@ class Backend {
 
   virtual void run(const Problem&, const Stream&, ScratchSource&) const = 0;
   virtual Explanation explain(const Problem&, int device) const = 0;
+  virtual void move_tokens(const TokenMove&, const Stream&) const = 0;
 
   // The plans worth timing: the cost model's choice, and then the predicted best.
   virtual std::vector<Explanation> candidates(const Problem&, int device) const = 0;

@@ -1,4 +1,4 @@
-// One product, free of torch: what the binding hands to a back end.
+// What the binding hands to a back end, free of torch.
 #pragma once
 
 #include <cstdint>
@@ -16,6 +16,7 @@ enum class Precision : uint8_t {
   kTf32,
 };
 
+// One product.
 struct Problem {
   int64_t m = 0;
   int64_t n = 0;
@@ -33,6 +34,17 @@ struct Problem {
   Precision precision = Precision::kFull;
   bool batch_invariant = false;
   std::string_view forced;  // Empty, a tile's name, or an Explanation's `plan`.
+};
+
+// Copies each token to the rows of the experts that it chose, or `collects` the sum of those rows.
+struct TokenMove {
+  Matrix tokens;                           // count x width
+  Matrix rows;                             // (count * choices) x width, of the same type
+  const int64_t* row_of_choice = nullptr;  // count x choices. A row out of range is skipped.
+  int64_t count = 0;
+  int64_t choices = 0;
+  int64_t width = 0;
+  bool collects = false;
 };
 
 }  // namespace tilegemm::detail

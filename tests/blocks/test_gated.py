@@ -5,6 +5,7 @@ import torch
 from torch.nn import functional
 
 from torch_tilegemm import gated_mlp, mixture_of_experts
+from torch_tilegemm._blocks.tokens import route
 from torch_tilegemm.reference import TRANSFORMS
 
 from .cases import BLOCKS, assert_equals_stock, matrix, outcome, place
@@ -83,3 +84,14 @@ def test_a_token_without_an_expert_reaches_nothing(device):
     arguments["input"][4] = arguments["top_k_weights"][4] = torch.nan
     dirty = outcome(mixture_of_experts, place(arguments, device, torch.bfloat16))
     torch.testing.assert_close(dirty, clean, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float64])
+@pytest.mark.parametrize("width", [1, 35, 64])
+def test_tokens_move_with_any_strides(kernel_device, dtype, width):
+    """Small integers, so that sums are exact."""
+    routes = route(torch.randint(6, (67, 3), device=kernel_device), 5)
+    wide = torch.randint(-9, 9, (67 * 3, 2 * width), device=kernel_device).to(dtype)
+    for values in (wide[:, :width], wide[:, 1 : width + 1], wide[:, ::2], wide[:1, :width].expand(201, -1)):
+        assert torch.equal(routes.spread(values[:67]), values[routes.choices // 3])
+        assert torch.equal(routes.collect(values), values[routes.rows].sum(1))

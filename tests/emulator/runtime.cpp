@@ -92,6 +92,16 @@ class FencedBackend final : public Backend {
     real_.run(problem, stream, scratch);
   }
 
+  void move_tokens(const TokenMove& move, const Stream& stream) const override {
+    emulator::Fence fence;
+    allow(fence, move.tokens, move.count, move.width, {});
+    allow(fence, move.rows, move.count * move.choices, move.width, {});
+    void* row_of_choice = const_cast<int64_t*>(move.row_of_choice);
+    allow(fence, {.data = row_of_choice, .row_stride = 1, .type = DType::kInt64},
+          move.count * move.choices, 1, {});
+    real_.move_tokens(move, stream);
+  }
+
   bool covers(int device) const override { return real_.covers(device); }
   std::vector<TileSummary> tiles(int device) const override { return real_.tiles(device); }
   Explanation explain(const Problem& problem, int device) const override {

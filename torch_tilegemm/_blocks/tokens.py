@@ -1,10 +1,16 @@
 """Moves tokens to their experts and back, with no atomics and no host synchronisation."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
+
+from .._ops import ops
+
+_Move = Callable[[Tensor, Tensor], Tensor]
+_spread: _Move = ops._spread_tokens.default
+_collect: _Move = ops._collect_tokens.default
 
 
 class Routes(NamedTuple):
@@ -16,13 +22,11 @@ class Routes(NamedTuple):
 
     def spread(self, tokens: Tensor) -> Tensor:
         """`(T, H)` to `(T * k, H)`."""
-        return tokens.index_select(0, self.choices // self.rows.shape[1])
+        return _spread(tokens, self.rows)
 
     def collect(self, values: Tensor) -> Tensor:
         """`(T * k, H)` to `(T, H)`: each token adds up its rows, and rounds once."""
-        if values.numel() == 0:
-            return values.new_zeros(self.rows.shape[0], values.shape[1])
-        return functional.embedding_bag(self.rows, values, mode="sum")
+        return _collect(values, self.rows)
 
 
 def route(index: Tensor, experts: int) -> Routes:
