@@ -13,8 +13,9 @@ int64_t stride_from_end(const at::Tensor& tensor, int64_t position) {
 }
 
 Matrix matrix_of(const at::Tensor& tensor, DType type, Axes axes) {
-  alignas(256) static char planned_output;
-  return {.data = tensor.is_meta() ? &planned_output : const_cast<void*>(tensor.const_data_ptr()),
+  alignas(256) static char never_touched;
+  const bool has_memory = !tensor.is_meta() && tensor.numel() > 0;
+  return {.data = has_memory ? const_cast<void*>(tensor.const_data_ptr()) : &never_touched,
           .row_stride = axes.rows ? stride_from_end(tensor, axes.columns) : 0,
           .column_stride = axes.columns ? stride_from_end(tensor, 0) : 0,
           .type = type,

@@ -21,7 +21,7 @@ struct Axes {
 // Positions count from the end, as in broadcasting.
 int64_t stride_from_end(const at::Tensor& tensor, int64_t position);
 
-// Without its batch. A meta tensor stands for a new, aligned one.
+// Without its batch. A meta tensor stands for a new, aligned one. The data is never null.
 Matrix matrix_of(const at::Tensor& tensor, DType type, Axes axes);
 
 // The rows of the result, or the depth of the product, cut at `offsets`.

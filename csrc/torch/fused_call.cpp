@@ -63,9 +63,9 @@ void check_place(const FusedCall& fused, const NamedTensor& input) {
 FusedCall::FusedCall(const c10::IValue* first)
     : program(program_of(first[2].toStringRef())),
       product{.is_fused = true},
-      inputs(first[3].toListRef()),
-      numbers(first[4].toListRef()) {
-  const c10::ArrayRef<c10::IValue> b = first[1].toListRef();
+      inputs(elements_of(first[3])),
+      numbers(elements_of(first[4])) {
+  const c10::ArrayRef<c10::IValue> b = elements_of(first[1]);
   TORCH_CHECK(b.size() == program.products() && first[0].isNone() == b.empty() &&
                   inputs.size() == program.tensors && numbers.size() == program.numbers &&
                   b.size() + inputs.size() > 0,
@@ -169,7 +169,7 @@ LoweredProgram::LoweredProgram(const FusedCall& call, const Outline& outline,
   }
   if (call.has_product()) {
     describe_product(problem_, product_, outline);
-    if (second_b_.defined()) problem_.second_b = const_cast<void*>(second_b_.const_data_ptr());
+    if (second_b_.defined()) problem_.second_b = matrix_of(second_b_, problem_.b.type, {}).data;
   } else {
     problem_ = {.m = shape.end()[-2],
                 .n = shape.back(),

@@ -9,6 +9,11 @@ namespace tilegemm::detail {
 
 using Tensors = c10::SmallVector<Tensor, kOutputSlots>;
 
+// AOTInductor passes None for an empty list.
+inline c10::ArrayRef<c10::IValue> elements_of(const c10::IValue& list) {
+  return list.isNone() ? c10::ArrayRef<c10::IValue>() : list.toListRef();
+}
+
 struct FusedCall {
   static constexpr int kArguments = 9;
 

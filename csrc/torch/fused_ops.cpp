@@ -66,6 +66,9 @@ void run_unfused(const FusedCall& call, const c10::IValue* arguments, const Tens
   static const auto unfused =
       c10::Dispatcher::singleton().findSchemaOrThrow("tilegemm::_fused_gemm_unfused", "");
   Stack stack(arguments, arguments + FusedCall::kArguments);
+  if (call.numbers.empty()) stack[4] = c10::impl::GenericList(c10::NumberType::get());
+  if (call.inputs.empty()) stack[3] = c10::List<Tensor>();
+  if (!call.has_product()) stack[1] = c10::List<Tensor>();
   unfused.callBoxed(stack);
   const Tensor& offsets = call.product.offsets;
   for (size_t i = 0; i < results.size(); ++i) {
@@ -138,7 +141,7 @@ void fused_autograd_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet ke
   };
   const c10::IValue* arguments = arguments_on(*stack);
   look_at(arguments[0]);
-  for (const int list : {1, 3}) std::ranges::for_each(arguments[list].toListRef(), look_at);
+  for (const int list : {1, 3}) std::ranges::for_each(elements_of(arguments[list]), look_at);
 
   if (needs_gradient && at::GradMode::is_enabled()) {
     static const auto differentiable =
