@@ -108,6 +108,23 @@ def test_a_gram_matrix_takes_about_half_the_time(dtype):
     assert explain(a, a.T, batch_invariant=True) == explain(a, b, batch_invariant=True)
 
 
+@pytest.mark.parametrize(
+    ("sizes", "pays"),
+    [((8192, 14336, 4096), True), ((16, 14336, 4096), False), ((1024, 1024, 1024), False)],
+)
+def test_float8_is_chosen_only_where_it_pays(sizes, pays):
+    plan, usual = explain(*operands(*sizes), precision="float8"), explain(*operands(*sizes))
+    assert plan.quantizes == pays and plan.key != usual.key
+    assert plan.predicted_microseconds <= usual.predicted_microseconds * (0.8 if pays else 1)
+
+
+@pytest.mark.parametrize(("n", "pays"), [(4096, True), (512, False)])
+def test_under_batch_invariance_that_choice_ignores_the_rows(n, pays):
+    for m in (1, 300, 16384):
+        plans = candidates(*operands(m, n, 4096), precision="float8", batch_invariant=True)
+        assert {(plan.quantizes, plan.swapped and pays) for plan in plans} == {(pays, False)}
+
+
 def experts(count, rows, n, k):
     a, b = operands(rows, n, k)
     weights = torch.empty(count, n, k, dtype=b.dtype).mT

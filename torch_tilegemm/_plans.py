@@ -44,6 +44,8 @@ class Plan:
     """Whether the transposed product is computed."""
     copies_a: bool = False
     copies_b: bool = False
+    quantizes: bool = False
+    """Whether `precision="float8"` does round the operands to float8."""
     scratch_bytes: int = 0
     predicted_microseconds: float = 0
     tuned: bool = False
@@ -68,7 +70,8 @@ class Plan:
             return "no tile: the result is empty, or ATen computes it on the CPU"
         copied = " and ".join(["a"] * self.copies_a + ["b"] * self.copies_b)
         return (
-            f"{self.plan}: copies {copied or 'nothing'}, {self.scratch_bytes:,} bytes of scratch, "
+            f"{self.plan}: {'quantises' if self.quantizes else 'copies'} {copied or 'nothing'}, "
+            f"{self.scratch_bytes:,} bytes of scratch, "
             f"{self.predicted_microseconds:.1f} us predicted{', tuned' if self.tuned else ''}"
         )
 

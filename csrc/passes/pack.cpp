@@ -148,6 +148,9 @@ struct Convert {
     } else {
       values = read_any<Value>(pack.source, run);
     }
+    if constexpr (std::is_same_v<Value, float> && !kOnlySplits) {
+      if (pack.scales.data) scale(pack, run, values);
+    }
     const int inside = smaller<int64_t>(kLength, pack.columns - column);
     TILEGEMM_UNROLL
     for (int i = 0; i < kLength; ++i) values[i] = i < inside ? values[i] : Value{};
@@ -161,6 +164,16 @@ struct Convert {
     with_type<Value, Targets>(pack.target.type, [&](auto stored) {
       run.template write<decltype(stored)>(pack.target, values);
     });
+  }
+
+  static TILEGEMM_DEVICE void scale(const PackJob& pack, Run<kLength> run,
+                                    Array<float, kLength>& values) {
+    run.row >>= pack.scale_row_bits;
+    run.column >>= pack.scale_column_bits;
+    if (pack.scale_column_bits) run.count = 1;  // A run never leaves its block.
+    const Array<float, kLength> factors = run.template read<float, float>(pack.scales);
+    TILEGEMM_UNROLL
+    for (int i = 0; i < kLength; ++i) values[i] *= factors[i];
   }
 
   static TILEGEMM_DEVICE void split(const PackJob& pack, const Run<kLength>& run,

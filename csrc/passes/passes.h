@@ -29,6 +29,11 @@ struct PackJob {
   Batch batch;
   Parts parts = Parts::kNone;  // The rows and columns are the real matrix's.
 
+  // To widen float8 to float32: a factor for each 2^bits rows and columns, if it has data.
+  Matrix scales;
+  int scale_row_bits = 0;
+  int scale_column_bits = 0;
+
   // To split float32: the target is three bfloat16 planes.
   int64_t plane_stride = 0;
   SplitFlags flags;
@@ -36,6 +41,8 @@ struct PackJob {
 
 // Two packs of a kind share a launch.
 void launch_packs(std::span<const PackJob>, const Stream&);
+
+void launch_quantize(Quantize, const Stream&);
 
 // `data` and `bytes` are multiples of 16.
 void launch_clear(void* data, int64_t bytes, const Stream&);

@@ -54,6 +54,7 @@ Explanation explanation_of(const Plan& plan, const Signature& signature) {
           .swapped = swap,
           .copies_a = (swap ? plan.b : plan.a).packed,
           .copies_b = (swap ? plan.a : plan.b).packed,
+          .quantizes = plan.quantizes(),
           .tuned = plan.tuned,
           .predicted_microseconds = plan.microseconds};
 }
@@ -105,6 +106,10 @@ class KernelLibrary final : public Backend {
 
   void move_tokens(const TokenMove& move, const Stream& stream) const override {
     launch_token_move(move, stream);
+  }
+
+  void quantize(const Quantize& job, const Stream& stream) const override {
+    launch_quantize(job, stream);
   }
 
   Explanation explain(const Problem& problem, int device) const override {

@@ -33,6 +33,7 @@ struct Explanation {
   bool swapped = false;
   bool copies_a = false;
   bool copies_b = false;
+  bool quantizes = false;
   bool tuned = false;
   double predicted_microseconds = 0;
   std::string kernel_variant;  // Of a program.
@@ -68,6 +69,7 @@ class Backend {
   virtual std::vector<TileSummary> tiles(int device) const = 0;
 
   virtual void run(const Problem&, const Stream&, ScratchSource&) const = 0;
+  virtual void quantize(const Quantize&, const Stream&) const = 0;
   virtual Explanation explain(const Problem&, int device) const = 0;
   virtual void move_tokens(const TokenMove&, const Stream&) const = 0;
 

@@ -154,7 +154,9 @@ double least_microseconds(const Tile& tile, double tiles, const Signature& s,
   const auto bound = [&](double start, double each) {
     return (start + each * tiles * s.k / device.multiprocessors) / (1000 * device.gigahertz);
   };
-  const double instructions = tile.math == Math::kSplit ? 6 : size_of(s.type) / 2.0;
+  const double instructions = tile.math == Math::kSplit ? 6
+                              : quantizes(s, tile)      ? 0.5
+                                                        : size_of(s.type) / 2.0;
   switch (tile.family) {
     case Family::kWgmma:
       return bound(kHopperLaunch + kTileStart + kValueStore * outputs / tile.threads,
@@ -177,7 +179,10 @@ double predict_microseconds(const Plan& plan, const Device& device) {
                ? WgmmaModel(real, triangle, device).clocks()
                : PortableModel(real, triangle, device).clocks();
   };
-  return (plan.parts > 1 ? clocks(in_parts(plan)) : clocks(plan)) / (1000 * device.gigahertz);
+  // Rounding to float8 costs accuracy, so it must win by more than the model errs.
+  const double margin = plan.quantizes() ? 1.08 : 1;
+  return margin * (plan.parts > 1 ? clocks(in_parts(plan)) : clocks(plan)) /
+         (1000 * device.gigahertz);
 }
 
 }  // namespace tilegemm::detail

@@ -110,11 +110,14 @@ class PlanModel {
   double pack() const {
     const auto copy = [&](const OperandSignature& operand, const Feed& feed, double extent) {
       if (!feed.packed) return 0.0;
+      const bool has_all_groups = s_.group_axis == Groups::Axis::kRows && operand.varies_inner;
+      const double bytes = elements(operand, extent) *
+                           (has_all_groups ? s_.groups / used_groups_ : 1) *
+                           (size_of(operand.type) + element_bytes(feed));
+      if (plan_.quantizes()) return kPassLaunch / 2 + memory(bytes, kQuantizeShare);
       const bool only_moves = operand.major == feed.major && operand.resolved &&
                               (operand.type == feed.type || feed.planes > 1);
-      return memory(elements(operand, extent) * (size_of(operand.type) + element_bytes(feed)),
-                    kPackShare) *
-             (only_moves ? 1 : kSlowPackFactor);
+      return memory(bytes, kPackShare) * (only_moves ? 1 : kSlowPackFactor);
     };
     if (!plan_.a.packed && !plan_.b.packed) return 0;
     return (tile_.math == Math::kSplit ? kSplitLaunches : kPassLaunch) + copy(s_.a, plan_.a, m_) +

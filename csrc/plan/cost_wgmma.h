@@ -143,7 +143,11 @@ class WgmmaModel : PlanModel {
     const double instructions = tile_.block_m / 64 * line_bytes / 32 * (plan_.b.planes > 1 ? 6 : 1);
     // Promotion makes a step so long that waiting for a cluster is lost in it.
     const double drag = kClusterDrag * (choice_.cluster_m * choice_.cluster_n - 1) / tile_.stages;
-    const double math = kMathFactor * wgmma_clocks(tile_) * instructions *
+    const bool scales = plan_.a.scaling != Scaling::kNone || plan_.b.scaling != Scaling::kNone;
+    const double scaling = plan_.b.scaling == Scaling::kByLine ? kColumnScalesFactor
+                           : scales                            ? kScalesFactor
+                                                               : 1;
+    const double math = scaling * kMathFactor * wgmma_clocks(tile_) * instructions *
                         (promotes ? kPromotionFactor : 1 + drag) *
                         (tile_.pingpong ? kPingpongFactor : 1) *
                         (tile_.block_m == 64 ? kLoneFactor : 1);

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 #include <optional>
+#include <tuple>
 
 #include "passes/passes.h"
 #include "plan/program_passes.h"
@@ -12,6 +13,14 @@
 
 namespace tilegemm::detail {
 namespace {
+
+// a, or the transpose of b.
+struct Operand {
+  Matrix lines;  // extent x k
+  BlockScales scales;
+  int64_t extent = 0;
+  SplitFlags flags;
+};
 
 class Execution {
  public:
@@ -100,6 +109,8 @@ class Execution {
     const Slice& size = plan_.slice;
     Matrix second = problem_.b;
     second.data = problem_.second_b;
+    BlockScales second_scales = problem_.b_scales;
+    second_scales.matrix.data = problem_.second_b_scales;
     Launch launch{
         .m = std::min(size.m, problem_.m - at.m),
         .n = std::min(size.n, problem_.n - at.n),
@@ -113,8 +124,8 @@ class Execution {
         .b_major = plan_.b.major,
         .a_strays = plan_.a.strays,
         .b_strays = plan_.b.strays,
-        .a_padded = plan_.a.packed,
-        .b_padded = plan_.b.packed,
+        .a_padded = plan_.a.packed && !plan_.quantizes(),
+        .b_padded = plan_.b.packed && !plan_.quantizes(),
         .groups = problem_.groups,
         .split_depth = plan_.split_depth,
         .a_plane_stride = plan_.a.planes > 1 ? plan_.scratch.a.plane_stride : 0,
@@ -126,6 +137,9 @@ class Execution {
         .placed = plan_.choice.placed,
         .epilogue = problem_.epilogue,
     };
+    launch.a_scales = moved(problem_.a_scales, at, at.m);
+    launch.b_scales = moved(product == 0 ? problem_.b_scales : second_scales, at, at.n);
+    if (launch.second_b) launch.second_b_scales = moved(second_scales, at, at.n).matrix.data;
     launch.splits = std::max<int64_t>(1, ceil_div(launch.k, launch.split_depth));
     if (Groups& groups = launch.groups; plan_.signature.grouped()) {
       const bool cuts_rows = groups.axis == Groups::Axis::kRows;
@@ -160,19 +174,23 @@ class Execution {
 
   void pack_and_launch(Launch& launch) {
     const Tile& tile = *plan_.choice.tile;
-    const auto feed_b = [&](void* data, int product) {
-      Matrix b = transposed(launch.b);
-      b.data = data;
-      Buffer buffer = plan_.scratch.b;
+    const auto feed_b = [&](void*& data, void*& scales, int product) {
+      Operand b{transposed(launch.b), launch.b_scales, launch.n, flags_of_b()};
+      b.lines.data = data, b.scales.matrix.data = scales;
+      Buffer buffer = plan_.scratch.b, scale_buffer = plan_.scratch.b_scales;
       buffer.offset += product * buffer.plane_stride * size_of(plan_.b.type);
-      return transposed(
-          feed(launch, b, launch.n, plan_.b, buffer, flags_of_b(), packed_b_[product]));
+      scale_buffer.offset += product * scale_buffer.plane_stride * sizeof(float);
+      b = feed(launch, b, plan_.b, buffer, scale_buffer, packed_b_[product]);
+      data = b.lines.data, scales = b.scales.matrix.data;
+      return b;
     };
     pack_count_ = 0;
-    launch.a =
-        feed(launch, launch.a, launch.m, plan_.a, plan_.scratch.a, launch.a_flags, packed_a_);
-    if (launch.second_b) launch.second_b = feed_b(launch.second_b, 1).data;
-    launch.b = feed_b(launch.b.data, 0);
+    const Operand a = feed(launch, {launch.a, launch.a_scales, launch.m, launch.a_flags}, plan_.a,
+                           plan_.scratch.a, plan_.scratch.a_scales, packed_a_);
+    if (launch.second_b) feed_b(launch.second_b, launch.second_b_scales, 1);
+    const Operand b = feed_b(launch.b.data, launch.b_scales.matrix.data, 0);
+    launch.a = a.lines, launch.a_scales = a.scales;
+    launch.b = transposed(b.lines), launch.b_scales = b.scales;
     launch_packs({packs_, pack_count_}, stream_);
 
     const KernelHandle* compiled = program_ && !plan_.reduces ? &program_->kernel() : nullptr;
@@ -183,29 +201,39 @@ class Execution {
     tile.launch(tile, compiled, launch, stream_);
   }
 
-  // The extent x k operand as the kernel takes it. Queues its pack, unless the buffer holds it yet.
-  Matrix feed(const Launch& launch, const Matrix& source, int64_t extent, const Feed& feed,
-              const Buffer& buffer, const SplitFlags& flags, PackJob& held) {
+  // The operand as the kernel takes it. Queues its pack, unless the buffer holds it yet.
+  Operand feed(const Launch& launch, const Operand& operand, const Feed& feed, const Buffer& buffer,
+               const Buffer& scale_buffer, PackJob& held) {
+    const auto& [source, scales, extent, flags] = operand;
     const bool k_major = feed.major == Major::kK;
     const auto as_lines = [&](const Matrix& matrix) {
       return k_major ? matrix : transposed(matrix);
     };
     const int64_t lines = k_major ? extent : launch.k, length = k_major ? launch.k : extent;
+    const bool keeps_scales = feed.scaling != Scaling::kNone;
+    Operand fed{.scales = keeps_scales ? scales : BlockScales{}};
     if (!feed.packed) {
       Matrix direct = as_lines(plan_.parts > 1 ? side_by_side(source) : source);
       direct.type = feed.type;  // They differ only if K is 0.
       if (length == 1) direct.column_stride = 1;
       if (lines == 1) direct.row_stride = 0;
-      return as_lines(direct);
+      fed.lines = as_lines(direct);
+      return fed;
     }
 
+    const Matrix factors = keeps_scales ? Matrix{} : scales.matrix;
+    const Matrix steps{.outer_stride = source.outer_stride | factors.outer_stride,
+                       .inner_stride = source.inner_stride | factors.inner_stride};
     const int64_t inner = plan_.signature.grouped() ? launch.groups.count : launch.batch.inner;
     PackJob pack{
         .source = as_lines(source),
-        .target = view(scratch_, buffer, feed.type, source),
+        .target = view(scratch_, buffer, feed.type, steps),
         .rows = lines,
         .columns = length,
-        .batch = {source.outer_stride ? launch.batch.outer : 1, source.inner_stride ? inner : 1},
+        .batch = {steps.outer_stride ? launch.batch.outer : 1, steps.inner_stride ? inner : 1},
+        .scales = as_lines(factors),
+        .scale_row_bits = k_major ? scales.line_bits : kScaleBlockBits,
+        .scale_column_bits = k_major ? kScaleBlockBits : scales.line_bits,
         .plane_stride = feed.planes > 1 ? buffer.plane_stride : 0,
         .flags = {as_lines(flags.bytes), flags.any, flags.limit},
     };
@@ -213,11 +241,23 @@ class Execution {
       pack.parts = &feed == &plan_.a ? Parts::kSideBySide : Parts::kBlocks;
       pack.source.conjugated ^= pack.parts == Parts::kBlocks && k_major;
     }
-    if (pack.source.data != held.source.data || pack.rows != held.rows ||
-        pack.columns != held.columns || pack.batch.count() != held.batch.count()) {
-      packs_[pack_count_++] = held = pack;
+    fed.lines = as_lines(pack.target);
+    if (plan_.quantizes()) {
+      fed.scales = {transposed(view(scratch_, scale_buffer, DType::kFloat32, steps)),
+                    feed.scaling == Scaling::kByBlock ? kScaleBlockBits : 0};
     }
-    return as_lines(pack.target);
+
+    const auto contents = [](const PackJob& it) {
+      return std::tuple(it.source.data, it.scales.data, it.rows, it.columns, it.batch.count());
+    };
+    if (contents(pack) == contents(held)) return fed;
+    held = pack;
+    if (plan_.quantizes()) {
+      launch_quantize({source, lines, length, pack.batch, {fed.lines, fed.scales}}, stream_);
+    } else {
+      packs_[pack_count_++] = pack;
+    }
+    return fed;
   }
 
   void mirror(const Matrix& source, const Matrix& target, int64_t rows, int64_t columns,

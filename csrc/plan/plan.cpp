@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <numeric>
 
 #include "plan/cost_model.h"
 
@@ -26,8 +27,15 @@ bool is_float8(DType type) { return type == DType::kFloat8E4M3 || type == DType:
 Feed feed_of(const OperandSignature& operand, const Signature& signature, const Choice& choice) {
   const Tile& tile = *choice.tile;
   DType type = *operand_type(signature, tile);
-  if (is_float8(type)) type = operand.type;
   const bool is_a = &operand == &signature.a;
+  if (quantizes(signature, tile)) {
+    return {.packed = signature.k > 0,
+            .type = type,
+            .major = Major::kK,
+            .planes = 1,
+            .scaling = is_a ? Scaling::kByLine : Scaling::kByBlock};
+  }
+  if (is_float8(type)) type = operand.type;
   const bool splits = tile.math == Math::kSplit && !(is_a && tile.splits_a_itself);
   if (splits) type = DType::kBFloat16;
 
@@ -53,7 +61,8 @@ Feed feed_of(const OperandSignature& operand, const Signature& signature, const 
           .strays = direct && realigns && !operand.regular,
           .type = type,
           .major = major,
-          .planes = splits ? 3 : 1};
+          .planes = splits ? 3 : 1,
+          .scaling = tile.takes_block_scales ? operand.scaling : Scaling::kNone};
 }
 
 // Appends lines x length elements for each matrix and plane to the scratch.
@@ -105,6 +114,12 @@ Scratch lay_out_scratch(const Plan& plan) {
   };
   scratch.a = append_packed(signature.a, plan.a, slice.m, 1);
   scratch.b = append_packed(signature.b, plan.b, slice.n * plan.parts, plan.products());
+  if (plan.quantizes()) {
+    const int64_t blocks = ceil_div(slice.k, kScaleBlock);
+    scratch.a_scales = append_operand(signature.a, sizeof(float), blocks, slice.m, 1);
+    scratch.b_scales = append_operand(signature.b, sizeof(float), blocks,
+                                      ceil_div(slice.n, kScaleBlock), plan.products());
+  }
   if (plan.reduces) {
     const int64_t planes = plan.partial_planes() * signature.program.products;
     const bool by_column = plan.has_partials_by_column();
@@ -145,6 +160,11 @@ int64_t shorter(int64_t slice, int64_t extent, int64_t step) {
   return std::min(even, round_up(slice, step) - step);
 }
 
+// What slices and splits start on. 16 elements keep every slice of a regular operand regular.
+int64_t granule_of(const Plan& plan) {
+  return plan.signature.has_block_scales() || plan.quantizes() ? kScaleBlock : 16;
+}
+
 // Shortens one axis of the slice: whichever saves memory at the least cost in repeated packing.
 bool shrink(Plan& plan, bool too_many_items) {
   const Signature& s = plan.signature;
@@ -177,8 +197,7 @@ bool shrink(Plan& plan, bool too_many_items) {
     slice.k = shorter(slice.k, s.k, plan.split_depth);
     return true;
   }
-  // 16 elements keep every slice of a regular operand regular.
-  return try_outputs(16);
+  return try_outputs(granule_of(plan));
 }
 
 int64_t scratch_limit(const Plan& plan) {
@@ -228,7 +247,8 @@ bool fuses(const Signature& s, const Tile& tile) {
 // Whether the sums at (i, j) and (j, i) of a Gram matrix get the same terms in the same order.
 // Each block of a cluster along K starts from its own split.
 bool sums_symmetrically(const Signature& s, const Choice& choice) {
-  return !is_complex(s.type) && choice.tile->math != Math::kSplit && choice.cluster_k <= 2;
+  return !is_complex(s.type) && choice.tile->math != Math::kSplit && !quantizes(s, *choice.tile) &&
+         choice.cluster_k <= 2;
 }
 
 Mirrored what_to_mirror(const Signature& s) {
@@ -255,8 +275,7 @@ std::optional<Plan> plan_with(Mirrored mirrored, const Signature& original, Choi
   plan.b = feed_of(s.b, s, choice);
   plan.parts = is_complex(s.type) && !is_complex(plan.b.type) ? 2 : 1;
 
-  // Splits start on 16 bytes, so that a slice of K keeps its operands regular.
-  const int64_t step = round_up(16, tile.block_k);
+  const int64_t step = std::lcm(granule_of(plan), tile.block_k);
   plan.split_depth = round_up(std::max<int64_t>(1, ceil_div(s.k, choice.splits)), step);
   if (s.batch_invariant && !s.grouped()) plan.split_depth = kInvariantSplitDepth;
   // Split float32 overwrites some results with repaired ones, which would read c after it is gone.
@@ -328,6 +347,14 @@ Gpu::Gpu(Device facts) : device(std::move(facts)) {
 
 std::optional<DType> operand_type(const Signature& signature, const Tile& tile) {
   const auto lists = [&](DType type) { return (tile.types & type_bit(type)) != 0; };
+  if (quantizes(signature, tile)) {
+    return lists(DType::kFloat8E4M3) ? std::optional(DType::kFloat8E4M3) : std::nullopt;
+  }
+  // A value times its scale would not fit bfloat16.
+  if (signature.has_block_scales() && !tile.takes_block_scales) {
+    const bool is_exact = lists(DType::kFloat32) && tile.math == Math::kNative;
+    return is_exact ? std::optional(DType::kFloat32) : std::nullopt;
+  }
   if (!is_float8(signature.type)) {
     if (lists(signature.type)) return signature.type;
     const bool comes_in_parts = lists(real_type(signature.type)) && tile.splits_k &&

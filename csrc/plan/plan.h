@@ -33,6 +33,11 @@ struct Choice {
   bool operator==(const Choice&) const = default;
 };
 
+// Whether the tile would get the operands rounded to float8.
+inline bool quantizes(const Signature& signature, const Tile& tile) {
+  return signature.precision == Precision::kFloat8 && tile.takes_block_scales;
+}
+
 // How the kernel gets an operand.
 struct Feed {
   bool packed;
@@ -40,6 +45,7 @@ struct Feed {
   DType type;
   Major major;
   int planes;
+  Scaling scaling;  // Without it, an operand's own scales are multiplied in as it is packed.
 };
 
 // The largest part of the problem that is packed and launched at once.
@@ -58,6 +64,7 @@ struct Buffer {
 
 struct Scratch {
   Buffer a, b, partials;
+  Buffer a_scales, b_scales;  // Of operands that are quantised: a line for each block of K.
   Buffer row_partials, column_partials;  // Of a program: a plane for each reduction.
   Buffer safe_ends, tile_rows;           // See Groups.
   Buffer any_flag, a_flags, b_flags;     // Side by side and last, so that one call clears them.
@@ -94,6 +101,7 @@ struct Plan {
   // How many products one launch computes, and the tile that runs the program, if there is one.
   int products() const { return reduces ? 1 : std::max<int>(1, signature.program.products); }
   const Tile& program_tile() const { return reduces ? kFinishTile : *choice.tile; }
+  bool quantizes() const { return detail::quantizes(signature, *choice.tile); }
   // Planes of partial sums for each product. Slices of K hand their sum on in one more, and a slice
   // below the diagonal has its transpose in the second.
   int64_t partial_planes() const {

@@ -20,6 +20,7 @@ constexpr int64_t kMostSplits = 1 << 24;
 // Why `tile` can't run this call at all, or nothing if it can.
 std::optional<std::string> objection(const Signature& s, const Tile& tile) {
   if (!operand_type(s, tile)) {
+    if (s.has_block_scales() && !tile.takes_block_scales) return "takes no block scales";
     std::string types;
     for (int bit = 0; bit <= static_cast<int>(DType::kInt64); ++bit) {
       if (tile.types >> bit & 1) types += std::string(" ") + name_of(DType(bit));
@@ -34,8 +35,8 @@ std::optional<std::string> objection(const Signature& s, const Tile& tile) {
   }
   if (tile.math == Math::kSplit && s.tiny_alpha && !is_complex(s.type))
     return "needs an alpha of at least 2^-76 in size";
-  if (s.grouped() &&
-      (!tile.takes_groups || (tile.k_major_only && s.group_axis == Groups::Axis::kDepth))) {
+  if (s.grouped() && (!tile.takes_groups || ((tile.k_major_only || quantizes(s, tile)) &&
+                                             s.group_axis == Groups::Axis::kDepth))) {
     return "can't run these groups";
   }
   return std::nullopt;
@@ -65,6 +66,12 @@ std::vector<const Tile*> eligible_tiles(const Signature& s, const Gpu& gpu) {
     }
   }
 
+  // With M unknown, quantising pays only where both of the other sizes are large.
+  if (s.batch_invariant && s.precision == Precision::kFloat8) {
+    const bool pays = std::min(s.n, s.k) >= 2048;
+    keep_if_any([&](const Tile* tile) { return quantizes(s, *tile) == pays; });
+  }
+
   // wgmma tiles of one depth all add in one order. Elsewhere only one tile is sure to.
   if (s.batch_invariant && !tiles.empty()) {
     const Tile* best =
@@ -78,9 +85,11 @@ std::vector<const Tile*> eligible_tiles(const Signature& s, const Gpu& gpu) {
 }
 
 bool can_swap(const Signature& s, const Tile& tile) {
-  // Split float32 and complex products order their terms by operand.
+  // Split float32 and complex products order their terms by operand, and only a is quantised by
+  // line.
   const bool symmetric = tile.persistent && tile.math != Math::kSplit;
-  return !s.grouped() && !s.program.is_present && (symmetric || !s.batch_invariant);
+  return !s.grouped() && !s.program.is_present && !quantizes(s, tile) &&
+         (symmetric || !s.batch_invariant);
 }
 
 bool can_split(const Signature& s, const Tile& tile) {

@@ -43,6 +43,19 @@ OperandSignature operand_signature(const Matrix& matrix, int64_t extent, int64_t
           .varies_inner = matrix.inner_stride != 0};
 }
 
+void describe_scales(OperandSignature& operand, const BlockScales& scales) {
+  if (!scales.matrix.data) return;
+  operand.scaling = scales.line_bits ? Scaling::kByBlock : Scaling::kByLine;
+  operand.varies_outer |= scales.matrix.outer_stride != 0;
+  operand.varies_inner |= scales.matrix.inner_stride != 0;
+}
+
+Precision precision_of(const Problem& problem) {
+  const bool is_heeded = problem.type == DType::kFloat32 ||
+                         (problem.precision == Precision::kFloat8 && size_of(problem.type) == 2);
+  return is_heeded ? problem.precision : Precision::kFull;
+}
+
 Gram gram_of(const Problem& problem) {
   const Matrix &a = problem.a, b = transposed(problem.b);
   const auto values = [](const Matrix& it) {
@@ -108,7 +121,9 @@ std::string to_key(const OperandSignature& operand) {
           : operand.contiguous ? ",unaligned"
                                : ",strided") +
          (operand.paired ? ",paired" : "") + (operand.resolved ? "" : ",transformed") +
-         (operand.varies_outer ? ",outer" : "") + (operand.varies_inner ? ",inner" : "");
+         (operand.varies_outer ? ",outer" : "") + (operand.varies_inner ? ",inner" : "") +
+         (operand.scaling == Scaling::kByLine ? ",1x128" : "") +
+         (operand.scaling == Scaling::kByBlock ? ",128x128" : "");
 }
 
 }  // namespace
@@ -120,6 +135,7 @@ Epilogue transposed(Epilogue epilogue) {
 
 Problem swapped(Problem problem) {
   std::swap(problem.m, problem.n);
+  std::swap(problem.a_scales, problem.b_scales);
   problem.b = transposed(std::exchange(problem.a, transposed(problem.b)));
   problem.epilogue = transposed(problem.epilogue);
   return problem;
@@ -133,12 +149,11 @@ Signature signature_of(const Problem& problem) {
       .outer = problem.batch.outer,
       .inner = problem.batch.inner,
       .groups = problem.groups.count,
-      .gram = gram_of(problem),
       .a = operand_signature(problem.a, problem.m, problem.k),
       .b = operand_signature(transposed(problem.b), problem.n, problem.k),
       .type = problem.type,
       .group_axis = problem.groups.axis,
-      .precision = problem.type == DType::kFloat32 ? problem.precision : Precision::kFull,
+      .precision = precision_of(problem),
       .batch_invariant = problem.batch_invariant,
   };
   if (problem.second_b) {
@@ -149,6 +164,9 @@ Signature signature_of(const Problem& problem) {
     if (lowest_bit(second.data) < lowest_bit(problem.b.data))
       signature.b = operand_signature(second, problem.n, problem.k);
   }
+  describe_scales(signature.a, problem.a_scales);
+  describe_scales(signature.b, problem.b_scales);
+  signature.gram = signature.has_block_scales() ? Gram::kNo : gram_of(problem);
   problem.program ? describe_program(signature, problem) : describe_formula(signature, problem);
   return signature;
 }

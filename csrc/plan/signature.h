@@ -20,6 +20,9 @@ Epilogue transposed(Epilogue);
 // The same product as d^T = b^T a^T.
 Problem swapped(Problem);
 
+// Of float8 values: a scale for every kScaleBlock of K, in each line or each block of lines.
+enum class Scaling : uint8_t { kNone, kByLine, kByBlock };
+
 struct OperandSignature {
   DType type;
   Major major;
@@ -29,6 +32,7 @@ struct OperandSignature {
   bool resolved;    // No transform or lazy bit.
   bool varies_outer;
   bool varies_inner;
+  Scaling scaling;
 
   bool operator==(const OperandSignature&) const = default;
 };
@@ -43,8 +47,8 @@ struct ProgramSignature {
   bool operator==(const ProgramSignature&) const = default;
 };
 
-// Whether b is a's own transpose, or its conjugate transpose. Wide, to leave Signature no padding.
-enum class Gram : int64_t { kNo, kSymmetric, kHermitian };
+// Whether b is a's own transpose, or its conjugate transpose.
+enum class Gram : uint8_t { kNo, kSymmetric, kHermitian };
 
 // A program is described as the formula that moves as many bytes.
 // Has no padding, so that it can be hashed as bytes.
@@ -52,7 +56,6 @@ struct Signature {
   int64_t m, n, k;
   int64_t outer, inner;
   int64_t groups;
-  Gram gram;  // kNo under batch_invariant.
   OperandSignature a, b;
   DType type;
   DType d_type;
@@ -70,9 +73,14 @@ struct Signature {
   bool has_scales;
   bool has_alpha;
   Transform activation;
+  Gram gram;  // kNo under batch_invariant.
+  uint8_t unused[5];
   ProgramSignature program;
 
   bool operator==(const Signature&) const = default;
+  bool has_block_scales() const {
+    return a.scaling != Scaling::kNone || b.scaling != Scaling::kNone;
+  }
   bool grouped() const { return group_axis != Groups::Axis::kNone; }
 };
 

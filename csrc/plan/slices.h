@@ -18,6 +18,10 @@ inline Matrix moved(const Matrix& matrix, const Corner& at, int64_t row, int64_t
                            row * matrix.row_stride + column * matrix.column_stride);
 }
 
+inline BlockScales moved(const BlockScales& scales, const Corner& at, int64_t line) {
+  return {moved(scales.matrix, at, line >> scales.line_bits, at.k / kScaleBlock), scales.line_bits};
+}
+
 // A complex matrix with contiguous rows, as the real one that has twice the columns.
 inline Matrix side_by_side(const Matrix& matrix) {
   return {.data = matrix.data,

@@ -112,9 +112,10 @@ void BatchedProblem::run(const Backend& backend, at::Device device, int index) {
 void BatchedProblem::step(const BatchAxis& axis, int64_t count) {
   for (size_t j = 0; j < members_.size(); ++j) {
     const int64_t bytes = count * axis.strides[j] * size_of(members_[j]->type);
-    if (members_[j]->data) members_[j]->data = static_cast<char*>(members_[j]->data) + bytes;
-    if (j == 0 && problem_.second_b)
-      problem_.second_b = static_cast<char*>(problem_.second_b) + bytes;
+    const auto move = [&](void*& data) { data = data ? static_cast<char*>(data) + bytes : data; };
+    move(members_[j]->data);
+    if (members_[j] == &problem_.b) move(problem_.second_b);
+    if (members_[j] == &problem_.b_scales.matrix) move(problem_.second_b_scales);
   }
 }
 

@@ -47,13 +47,12 @@ class BatchedProblem {
     bool spans_rows = false;  // It serves all rows of one matrix, so it can't gain a row stride.
   };
 
-  // b is the first member.
   void describe_batch(at::IntArrayRef sizes, std::span<const Member> members);
 
   Problem problem_;
 
  private:
-  static constexpr size_t kMostMembers = 2 + kOutputSlots + kInputSlots;
+  static constexpr size_t kMostMembers = 4 + kOutputSlots + kInputSlots;
 
   struct BatchAxis {
     int64_t size = 1;

@@ -16,8 +16,10 @@ constexpr TransformEntry kTransformEntries[] = {{"None", true},
 #undef TILEGEMM_ROW
 };
 
-constexpr std::pair<const char*, Precision> kPrecisionNames[] = {
-    {"ieee", Precision::kIeee}, {"split", Precision::kSplit}, {"tf32", Precision::kTf32}};
+constexpr std::pair<const char*, Precision> kPrecisionNames[] = {{"ieee", Precision::kIeee},
+                                                                 {"split", Precision::kSplit},
+                                                                 {"tf32", Precision::kTf32},
+                                                                 {"float8", Precision::kFloat8}};
 
 Transform read_transform(const char* argument, const c10::IValue& value) {
   if (value.isNone()) return Transform::kNone;
@@ -38,7 +40,7 @@ Precision read_precision(const c10::IValue& value) {
     if (value.toStringView() == name) return precision;
   }
   TORCH_CHECK(false, "tilegemm: precision is '", value.toStringView(),
-              "', but must be one of None, ieee, split, tf32");
+              "', but must be one of None, ieee, split, tf32, float8");
 }
 
 std::string read_tile(const c10::IValue& value) {

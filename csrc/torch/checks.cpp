@@ -161,6 +161,32 @@ void check_scale(const Call& call, const NamedTensor& scale, const at::SymDimVec
   check_broadcast(call, scale, target);
 }
 
+// With block scales, `blocks` is their number along K, at the scale's dimension `axis`.
+void check_blocks(const Call& call, const NamedTensor& scale, int axis, const c10::SymInt& blocks) {
+  TILEGEMM_REQUIRE(scale.tensor.dim() >= -axis, scale.name, " has shape ", scale.tensor.sym_sizes(),
+                   ", but block scales need two dimensions");
+  TILEGEMM_REQUIRE_EQUAL(scale.tensor.sym_size(axis), blocks, scale.name, " has shape ",
+                         scale.tensor.sym_sizes(), ", but its dimension ", axis, " must be 1, or ",
+                         blocks, " for a scale in each 128 of K");
+}
+
+void check_scales(const Call& call, const at::SymDimVector& a_batch,
+                  const at::SymDimVector& b_batch, const c10::SymInt& m, c10::SymInt n) {
+  const NamedTensor a{"a_scale", call.a_scale}, b{"b_scale", call.b_scale};
+  const c10::SymInt one = 1;
+  const bool a_has_blocks = has_a_block_scales(call), b_has_blocks = has_b_block_scales(call);
+  const c10::SymInt blocks =
+      a_has_blocks || b_has_blocks ? count_scale_blocks(call.a.sym_size(-1)) : one;
+  if (a_has_blocks) check_blocks(call, a, -1, blocks);
+  if (b_has_blocks) {
+    check_blocks(call, b, -2, blocks);
+    if (TORCH_GUARD_OR_FALSE(call.b_scale.sym_size(-1).sym_eq(count_scale_blocks(n))))
+      n = count_scale_blocks(n);
+  }
+  check_scale(call, a, a_batch, m, a_has_blocks ? blocks : one);
+  check_scale(call, b, b_batch, b_has_blocks ? blocks : one, n);
+}
+
 void check_depth(const Call& call) {
   const c10::SymIntArrayRef a = call.a.sym_sizes();
   const c10::SymIntArrayRef b = call.b.sym_sizes();
@@ -194,8 +220,7 @@ at::SymDimVector dense_shape(const Call& call) {
   const c10::SymInt m = call.a.dim() > 1 ? call.a.sym_size(-2) : 1;
   const c10::SymInt n = call.b.dim() > 1 ? call.b.sym_size(-1) : 1;
   at::SymDimVector shape = broadcast_batch(call);
-  check_scale(call, {"a_scale", call.a_scale}, shape, m, 1);
-  check_scale(call, {"b_scale", call.b_scale}, shape, 1, n);
+  check_scales(call, shape, shape, m, n);
   if (call.a.dim() > 1) shape.push_back(m);
   if (call.b.dim() > 1) shape.push_back(n);
   if (call.c.defined()) check_broadcast(call, {"c", call.c}, shape);
@@ -218,6 +243,7 @@ at::SymDimVector grouped_shape(const Call& call) {
   }
   check_shape(call, {"offsets", call.offsets}, {call.b.sym_size(0)});
   if (call.bias.defined()) check_shape(call, {"bias", call.bias}, {groups, n});
+  check_scales(call, {}, {groups}, m, n);
   return {m, n};
 }
 
@@ -259,6 +285,21 @@ void check_offsets(const Call& call) {
                    python_name(offset_type), ", but must be int32 or int64");
   TILEGEMM_REQUIRE(call.offsets.dim() == 1, "offsets has shape ", call.offsets.sym_sizes(),
                    ", but must be a vector of group ends");
+}
+
+bool has_a_block_scales(const Call& call) {
+  const Tensor& scale = call.a_scale;
+  return scale.defined() && c10::isFloat8Type(call.a.scalar_type()) && scale.dim() > 0 &&
+         !is_one(scale.sym_size(-1));
+}
+
+bool has_b_block_scales(const Call& call) {
+  const Tensor& scale = call.b_scale;
+  if (!scale.defined() || !c10::isFloat8Type(call.b.scalar_type()) || scale.dim() < 2) return false;
+  // Even with one block along K, a scale may serve 128 columns.
+  return !is_one(scale.sym_size(-2)) ||
+         (call.b.dim() > 1 && !is_one(scale.sym_size(-1)) &&
+          TORCH_GUARD_OR_FALSE(scale.sym_size(-1).sym_eq(count_scale_blocks(call.b.sym_size(-1)))));
 }
 
 void check_storage(const char* op, const char* name, const Tensor& tensor) {

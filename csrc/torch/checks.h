@@ -31,6 +31,13 @@ void check_shape(const Call& call, const NamedTensor& input, c10::SymIntArrayRef
 void check_broadcast(const Call& call, const NamedTensor& input, c10::SymIntArrayRef target);
 void check_offsets(const Call& call);
 
+// Whether a scale has one value for each block of K, rather than being a factor of the result.
+bool has_a_block_scales(const Call& call);
+bool has_b_block_scales(const Call& call);
+inline c10::SymInt count_scale_blocks(const c10::SymInt& extent) {
+  return (extent + (kScaleBlock - 1)) / kScaleBlock;
+}
+
 // A storage can shrink under its tensor, as FSDP's do. `check` includes this.
 void check_storage(const char* op, const char* name, const Tensor& tensor);
 void check_storages(const Call& call);

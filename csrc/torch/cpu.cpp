@@ -1,6 +1,8 @@
 #include "torch/cpu.h"
 
 #include <ATen/Context.h>
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/atleast_2d.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
 
@@ -108,6 +110,14 @@ void run_with_aten(const Call& original, const Outline& outline, const Outputs& 
   call.b = transformed_operand(call.b_transform, materialized(call.b)).to(type);
   if (vectors.a) call.a = call.a.unsqueeze(0);
   if (vectors.b) call.b = call.b.unsqueeze(1);
+  if (has_a_block_scales(original)) {
+    const Tensor scales = materialized(std::exchange(call.a_scale, {}));
+    call.a = call.a * spread_scales(at::atleast_2d(scales), call.a.size(-2), call.a.size(-1));
+  }
+  if (has_b_block_scales(original)) {
+    const Tensor scales = materialized(std::exchange(call.b_scale, {}));
+    call.b = call.b * spread_scales(scales, call.b.size(-2), call.b.size(-1));
+  }
   if (call.c.defined() && !equals(call.beta, 0)) {
     const Tensor c = transformed_operand(call.c_transform, materialized(call.c));
     call.c = vectors.restore(c.expand(outputs.d.sizes()));

@@ -65,6 +65,7 @@ Records records_of(const std::vector<Explanation>& plans) {
                  {"swapped", plan.swapped},
                  {"copies_a", plan.copies_a},
                  {"copies_b", plan.copies_b},
+                 {"quantizes", plan.quantizes},
                  {"tuned", plan.tuned},
                  {"predicted_microseconds", plan.predicted_microseconds}});
     if (!plan.kernel_variant.empty()) records.extend_last("kernel_variant", plan.kernel_variant);

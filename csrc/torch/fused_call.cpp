@@ -4,6 +4,7 @@
 
 #include "torch/lowering.h"
 #include "torch/overlap.h"
+#include "torch/transforms.h"
 
 namespace tilegemm::detail {
 namespace {
@@ -35,7 +36,15 @@ Outline check_product(const FusedCall& fused) {
     TILEGEMM_REQUIRE(second.dtype() == call.b.dtype(), "b[1] is ",
                      python_name(second.scalar_type()), ", but must be ",
                      python_name(call.b.scalar_type()), ", as b[0] is");
+    const Tensor &first_scale = call.b_scale, &scale = fused.second_b_scale;
+    TILEGEMM_REQUIRE(first_scale.defined() == scale.defined() &&
+                         (!scale.defined() || scale.scalar_type() == at::kFloat),
+                     "b_scale must have a float32 tensor for each of the pair");
+    if (scale.defined()) check_shape(call, {"b_scale[1]", scale}, first_scale.sym_sizes());
   }
+  TILEGEMM_REQUIRE(call.a_scale.defined() == has_a_block_scales(call) &&
+                       call.b_scale.defined() == has_b_block_scales(call),
+                   "the op's own scales must be block scales, of float8 operands");
   return outline;
 }
 
@@ -58,6 +67,12 @@ void check_place(const FusedCall& fused, const NamedTensor& input) {
   check_storage(call.name(), input.name, input.tensor);
 }
 
+void match_strides(Tensor& first, Tensor& second) {
+  if (!second.defined() || second.strides() == first.strides()) return;
+  first = first.contiguous();
+  second = second.contiguous();
+}
+
 }  // namespace
 
 FusedCall::FusedCall(const c10::IValue* first)
@@ -76,6 +91,10 @@ FusedCall::FusedCall(const c10::IValue* first)
   if (b.size() == 2) second_b = b[1].toTensor();
   if (!first[5].isNone()) product.offsets = first[5].toTensor();
   read_plan_arguments(product, first + 6);
+  if (b.empty()) return;
+  const auto scale = [](const c10::IValue& it) { return it.isNone() ? Tensor() : it.toTensor(); };
+  product.a_scale = scale(first[9]), product.b_scale = scale(first[10]);
+  if (b.size() == 2) second_b_scale = scale(first[11]);
 }
 
 at::Device FusedCall::device() const {
@@ -86,6 +105,7 @@ Outline check(const FusedCall& fused) {
   const Call& call = fused.product;
   check_place(fused, {"offsets", call.offsets});
   check_place(fused, {"b[1]", fused.second_b});
+  check_place(fused, {"b_scale[1]", fused.second_b_scale});
   if (call.grouped()) check_offsets(call);
   const Outline outline =
       fused.has_product() ? check_product(fused) : outline_without_product(fused);
@@ -127,6 +147,9 @@ void check_output_memory(const FusedCall& fused, const Tensors& outputs) {
     keep_apart("a", call.a);
     keep_apart("b", call.b);
     keep_apart("b[1]", fused.second_b);
+    keep_apart("a_scale", call.a_scale);
+    keep_apart("b_scale", call.b_scale);
+    keep_apart("b_scale[1]", fused.second_b_scale);
     keep_apart("offsets", call.offsets);
     for (size_t i = 0; i < fused.inputs.size(); ++i) {
       const Tensor& input = fused.inputs[i].toTensor();
@@ -161,12 +184,14 @@ ScalarType written_type(const FusedCall& call, size_t index) {
 
 LoweredProgram::LoweredProgram(const FusedCall& call, const Outline& outline,
                                const Tensors& outputs, bool fills_rest)
-    : product_(call.product), second_b_(call.second_b) {
+    : product_(call.product),
+      second_b_(call.second_b),
+      second_b_scale_(materialized(call.second_b_scale)) {
   const at::IntArrayRef shape = c10::asIntArrayRefUnchecked(outline.shape);
-  if (second_b_.defined() && second_b_.strides() != product_.b.strides()) {
-    product_.b = product_.b.contiguous();
-    second_b_ = second_b_.contiguous();
-  }
+  product_.a_scale = materialized(product_.a_scale);
+  product_.b_scale = materialized(product_.b_scale);
+  match_strides(product_.b, second_b_);
+  match_strides(product_.b_scale, second_b_scale_);
   if (call.has_product()) {
     describe_product(problem_, product_, outline);
     if (second_b_.defined()) problem_.second_b = matrix_of(second_b_, problem_.b.type, {}).data;
@@ -181,6 +206,11 @@ LoweredProgram::LoweredProgram(const FusedCall& call, const Outline& outline,
   Epilogue& epilogue = problem_.epilogue;
   c10::SmallVector<Member, 8> members{{&problem_.b, &product_.b, {}, true},
                                       {&problem_.a, &product_.a}};
+  if (product_.a_scale.defined()) members.push_back({&problem_.a_scales.matrix, &product_.a_scale});
+  if (product_.b_scale.defined())
+    members.push_back({&problem_.b_scales.matrix, &product_.b_scale, {}, true});
+  if (second_b_scale_.defined())
+    problem_.second_b_scales = const_cast<void*>(second_b_scale_.const_data_ptr());
   const auto fill = [&](Matrix& slot, const Tensor& tensor, Axes axes, bool spans_rows) {
     slot = matrix_of(tensor, *slot_type(tensor.scalar_type()), axes);
     members.push_back({&slot, &tensor, axes, spans_rows});

@@ -15,7 +15,7 @@ inline c10::ArrayRef<c10::IValue> elements_of(const c10::IValue& list) {
 }
 
 struct FusedCall {
-  static constexpr int kArguments = 9;
+  static constexpr int kArguments = 12;
 
   // `first` points at `a`. The stack must outlive this.
   explicit FusedCall(const c10::IValue* first);
@@ -26,6 +26,7 @@ struct FusedCall {
   const Program& program;
   Call product;  // With no product, only its offsets and the plan's arguments.
   Tensor second_b;
+  Tensor second_b_scale;
   c10::ArrayRef<c10::IValue> inputs;
   c10::ArrayRef<c10::IValue> numbers;
 };
@@ -52,6 +53,7 @@ class LoweredProgram : public BatchedProblem {
   // The call's own tensors, or copies that the back end can read.
   Call product_;
   Tensor second_b_;
+  Tensor second_b_scale_;
   c10::SmallVector<Tensor, kInputSlots> inputs_;
 };
 

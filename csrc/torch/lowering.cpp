@@ -74,6 +74,11 @@ void describe_product(Problem& problem, const Call& call, const Outline& outline
   problem.k = equals(call.alpha, 0) ? 0 : call.a.size(-1);
   problem.a = describe(call.a, {.rows = result.rows}, call.a_transform);
   problem.b = describe(call.b, {.columns = result.columns}, call.b_transform);
+  if (has_a_block_scales(call)) problem.a_scales = {describe(call.a_scale, {})};
+  if (has_b_block_scales(call)) {
+    problem.b_scales = {transposed(describe(call.b_scale, {})),
+                        call.b_scale.size(-1) < problem.n ? kScaleBlockBits : 0};
+  }
   problem.type = *to_dtype(outline.operand_type);
   problem.precision = resolved_precision(call, outline);
   problem.batch_invariant = call.batch_invariant;
@@ -85,6 +90,7 @@ LoweredCall::LoweredCall(const Call& call, const Outline& outline, const Outputs
       b_scale_(materialized(call.b_scale)),
       offsets_(materialized(call.offsets)) {
   describe_product(problem_, call, outline);
+  const bool a_has_blocks = has_a_block_scales(call), b_has_blocks = has_b_block_scales(call);
 
   Transform c_transform = call.c_transform;
   Transform bias_transform = Transform::kNone;
@@ -101,16 +107,18 @@ LoweredCall::LoweredCall(const Call& call, const Outline& outline, const Outputs
   numbers[slot::kBeta] = describe(call.beta, integer_result);
   inputs[slot::kC] = describe(c_, result, c_transform);
   inputs[slot::kBias] = describe(bias_, {.rows = false});
-  inputs[slot::kAScale] = describe(a_scale_, {});
-  inputs[slot::kBScale] = describe(b_scale_, {});
+  Matrix& a_scale = a_has_blocks ? problem_.a_scales.matrix : inputs[slot::kAScale];
+  Matrix& b_scale = b_has_blocks ? problem_.b_scales.matrix : inputs[slot::kBScale];
+  a_scale = describe(a_scale_, {});
+  b_scale = b_has_blocks ? transposed(describe(b_scale_, {})) : describe(b_scale_, {});
 
   if (call.grouped()) {
     describe_groups(call, outputs);
   } else if (outputs.d.dim() > result.count()) {
     const Member members[] = {{&problem_.b, &call.b, {}, true},
-                              {&inputs[slot::kBScale], &b_scale_, {}, true},
+                              {&b_scale, &b_scale_, {}, true},
                               {&problem_.a, &call.a},
-                              {&inputs[slot::kAScale], &a_scale_},
+                              {&a_scale, &a_scale_},
                               {&inputs[slot::kC], &c_, result},
                               {&results[slot::kD], &outputs.d, result},
                               {&results[slot::kPreActivation], &outputs.pre_activation, result}};

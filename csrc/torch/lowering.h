@@ -15,7 +15,7 @@ ScalarType epilogue_type(const Outline& outline);
 // Whether the grouped kernels can write a result, or read a bias, of this type.
 bool is_groupable(ScalarType type, const Outline& outline);
 
-// The product alone: its extents, operands and plan's arguments.
+// The product alone: its extents, operands, block scales and plan's arguments.
 void describe_product(Problem& problem, const Call& call, const Outline& outline);
 
 class LoweredCall : public BatchedProblem {

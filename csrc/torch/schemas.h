@@ -20,6 +20,8 @@
   "ScalarType? out_dtype=None, " TILEGEMM_PLAN_ARGUMENTS ")"
 
 // FusedCall follows their order. `b` has a tensor for each product, and with none `a` is None.
+// The scales are block scales: any other is one of the program's inputs.
 #define TILEGEMM_FUSED_ARGUMENTS                                                    \
   "Tensor? a, Tensor[] b, str program, Tensor[] inputs, Scalar[] numbers, Tensor? " \
-  "offsets=None, " TILEGEMM_PLAN_ARGUMENTS
+  "offsets=None, " TILEGEMM_PLAN_ARGUMENTS                                          \
+  ", Tensor? a_scale=None, Tensor? b_scale=None, Tensor? second_b_scale=None"

@@ -84,4 +84,12 @@ Tensor pull_back(Transform transform, const Tensor& x, const Tensor& gradient) {
   return push_forward(transform, x.conj(), gradient);
 }
 
+Tensor spread_scales(Tensor scales, int64_t rows, int64_t columns) {
+  for (const auto& [axis, extent] : {std::pair{-2, rows}, {-1, columns}}) {
+    if (scales.size(axis) == extent || scales.size(axis) == 1) continue;
+    scales = scales.repeat_interleave(kScaleBlock, axis).narrow(axis, 0, extent);
+  }
+  return scales;
+}
+
 }  // namespace tilegemm::detail

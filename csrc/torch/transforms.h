@@ -27,4 +27,7 @@ Tensor transformed_operand(Transform transform, const Tensor& x);
 Tensor push_forward(Transform transform, const Tensor& x, const Tensor& tangent);
 Tensor pull_back(Transform transform, const Tensor& x, const Tensor& gradient);
 
+// Block scales as factors that broadcast to a matrix of these sizes.
+Tensor spread_scales(Tensor scales, int64_t rows, int64_t columns);
+
 }  // namespace tilegemm::detail

@@ -51,7 +51,10 @@ WRONG_GEMMS = [
     ({"c_transform": ""}, "c_transform is ''"),
     (operands(COMPLEX) | {"a_transform": "abs"}, "a_transform is 'abs', but complex values"),
     (operands(COMPLEX) | {"activation": "tanh"}, "activation is 'tanh', but complex values"),
-    ({"precision": "high"}, "precision is 'high', but must be one of None, ieee, split, tf32"),
+    (
+        {"precision": "high"},
+        "precision is 'high', but must be one of None, ieee, split, tf32, float8",
+    ),
     ({"tile": ""}, "tile is ''"),
     ({"b": None}, "b is None"),
 ]

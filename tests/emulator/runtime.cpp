@@ -48,6 +48,12 @@ void allow(emulator::Fence& fence, const Matrix& matrix, int64_t rows, int64_t c
   }
 }
 
+void allow(emulator::Fence& fence, const BlockScales& scales, int64_t lines, int64_t k,
+           Batch batch) {
+  allow(fence, scales.matrix, ceil_div(lines, 1 << scales.line_bits), ceil_div(k, kScaleBlock),
+        batch);
+}
+
 // Scratch starts as NaN, so a kernel that reads what no other wrote shows in the result.
 struct FencedScratch : ScratchSource {
   ScratchSource& source;
@@ -85,6 +91,11 @@ class FencedBackend final : public Backend {
     Matrix second = problem.b;
     second.data = problem.second_b;
     allow(fence, second, problem.k, problem.n, batch);
+    BlockScales second_scales = problem.b_scales;
+    second_scales.matrix.data = problem.second_b_scales;
+    allow(fence, problem.a_scales, problem.m, problem.k, batch);
+    allow(fence, problem.b_scales, problem.n, problem.k, batch);
+    allow(fence, second_scales, problem.n, problem.k, batch);
     for_each_matrix(problem.epilogue, [&](const Matrix& matrix) {
       allow(fence, matrix, problem.m, problem.n, batch);
     });
@@ -100,6 +111,18 @@ class FencedBackend final : public Backend {
     allow(fence, {.data = row_of_choice, .row_stride = 1, .type = DType::kInt64},
           move.count * move.choices, 1, {});
     real_.move_tokens(move, stream);
+  }
+
+  void quantize(const Quantize& job, const Stream& stream) const override {
+    emulator::Fence fence;
+    allow(fence, job.source, job.rows, job.columns, job.batch);
+    const auto allow_form = [&](const QuantizedForm& form, int64_t lines, int64_t k) {
+      allow(fence, form.values, lines, k, job.batch);
+      allow(fence, form.scales, lines, k, job.batch);
+    };
+    allow_form(job.rows_form, job.rows, job.columns);
+    allow_form(job.columns_form, job.columns, job.rows);
+    real_.quantize(job, stream);
   }
 
   bool covers(int device) const override { return real_.covers(device); }

@@ -138,8 +138,10 @@ def run_into(
     dtypes = tuple([output.dtype for output in outputs])
     signature = Signature(arithmetic, len(rights), kinds, arithmetic, dtypes, rank=rank)
     text = program_of(function, signature, numbers).text
-    options = offsets, precision, batch_invariant, None, fills_rest
-    ops._fused_gemm_into.default(outputs, a, rights, text, tensors, numbers, *options)
+    options = offsets, precision, batch_invariant
+    ops._fused_gemm_into.default(
+        outputs, a, rights, text, tensors, numbers, *options, fills_rest=fills_rest
+    )
 
 
 def text_of(function: Callable[[Tensor], Tensor]) -> str:

@@ -41,6 +41,9 @@ struct PlantedBackend final : Backend {
     return summary;
   }
 
+  void quantize(const Quantize& job, const Stream& stream) const override {
+    real->quantize(job, stream);
+  }
   bool covers(int device) const override { return real->covers(device); }
   std::vector<TileSummary> tiles(int device) const override { return real->tiles(device); }
   Explanation explain(const Problem& problem, int device) const override {
