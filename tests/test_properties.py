@@ -13,7 +13,7 @@ from hypothesis import Phase, given, seed, settings
 from hypothesis import strategies as st
 
 import torch_tilegemm
-from torch_tilegemm._tools.check import draw_case, draw_grouped_case, verify
+from torch_tilegemm._tools.check import draw_case, draw_grouped_case, draw_program_case, verify
 from torch_tilegemm._tools.check.draw import ANY_TILE
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda")
@@ -73,6 +73,10 @@ def test_aten_path_grouped():
     check_property(draw_grouped_case, CPU, examples=200)
 
 
+def test_aten_path_programs():
+    check_property(lambda pick: draw_program_case(pick, [], CPU), CPU, examples=200)
+
+
 @pytest.mark.parametrize(("architecture", "name"), EMULATED_TILES)
 def test_emulated_tile(architecture, name):
     together = CI_TILES[architecture]  # They then compile in parallel.
@@ -108,3 +112,9 @@ def test_gpu_planners_choice():
 @pytest.mark.gpu
 def test_gpu_grouped():
     check_property(lambda pick: draw_grouped_case(pick, True), GPU, 200, shrink=False)
+
+
+@pytest.mark.gpu
+def test_gpu_programs():
+    tiles = torch_tilegemm.tiles()
+    check_property(lambda pick: draw_program_case(pick, tiles, GPU, True), GPU, 20, shrink=False)

@@ -25,7 +25,7 @@ import torch_tilegemm
 from torch_tilegemm import Tile
 
 CHECK = [sys.executable, "-m", "torch_tilegemm", "check"]
-UNFORCED = ["planner", "grouped"]  # What `check` tries beside the tiles.
+UNFORCED = ["planner", "grouped", "programs"]  # What `check` tries beside the tiles.
 ONLY_OURS = ["--kernel-name", "kns=tilegemm"]
 REPORTING = ["--error-exitcode", "1", "--print-limit", "12", "--show-backtrace", "no"]
 SANITIZERS = {
@@ -113,6 +113,8 @@ def sanitizers(args: argparse.Namespace) -> bool:
         cases = ["--small", f"--cases={args.sanitized_cases}", f"--seed={args.seed}"]
         if tool == "initcheck" and share[0] in may_use_tma:
             options += BLIND_TO_TMA
+        if tool == "initcheck":  # A program's kernel may read what TMA stored, under any plan.
+            share = [name for name in share if name != "programs"] or ["planner"]
         command = [program, "--tool", tool, *options, *CHECK, *cases, f"--tiles={','.join(share)}"]
         # Each tensor is then an allocation of its own, whose bounds the tools know.
         return run_check(command, args.timeout, PYTORCH_NO_CUDA_MEMORY_CACHING="1")

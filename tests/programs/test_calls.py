@@ -98,6 +98,11 @@ def test_a_row_and_its_gradient_ignore_the_other_rows(kernel_device):
     assert_same(run(slice(67, 70)), run(slice(0, 70)))
 
 
+def test_a_pair_with_nothing_to_sum(any_device):
+    a, b = integers((3, 0), any_device), integers((0, 72), any_device)
+    assert_matches(a, (b, b), lambda g, u: g - u + 1)
+
+
 def test_autocast_casts_only_the_operands(device):
     a, b = (integers(shape, device, requires_grad=True) for shape in ((3, 4), (4, 5)))
     residual = torch.full((5,), 1 + 2**-12, device=device)

@@ -1,12 +1,17 @@
 """One call of an op, as plain values. Its repr is the code that makes it again."""
 
 import dataclasses
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
-TENSORS = ("a", "b", "c", "bias", "a_scale", "b_scale")
+from .program import Program
+
+T = TypeVar("T")
+
+TENSORS = ("a", "b", "second_b", "c", "bias", "a_scale", "b_scale")
 
 
 def _short_repr(record: Any) -> str:
@@ -62,6 +67,9 @@ class Case:
     tile: str | None = None
     gram: bool = False  # b is a view of a's memory.
     in_place: bool = False  # gemm_, into c.
+    pre_activation: bool = False  # It is returned too, as for a call that needs a gradient.
+    epilogue: Program | None = None  # This makes it a fused_gemm, whose inputs are c and the bias.
+    second_b: View | None = None
     offsets: View | None = None  # With `ends`, this makes it a grouped_gemm.
     ends: tuple[int, ...] = ()
     # "integers" are small enough for exact sums, "special" adds a NaN and an infinity to those.
@@ -75,11 +83,22 @@ class Case:
     def views(self) -> dict[str, View]:
         return {name: view for name in TENSORS if (view := getattr(self, name))}
 
+    def call(self, function: Callable[..., T], tensors: Mapping[str, torch.Tensor]) -> T:
+        """`function` is this case's op, its reference, or anything with their arguments."""
+        rest = dict(tensors)
+        if not self.epilogue:
+            return function(**rest, **self.options())
+        a, b = rest.pop("a"), rest.pop("b")
+        right = (b, rest.pop("second_b")) if self.second_b else b
+        inputs = [rest.pop(name) for name in ("c", "bias") if name in rest]
+        return function(a, right, self.epilogue, *inputs, **rest, **self.options())
+
     def options(self) -> dict[str, Any]:
-        """The arguments that are not tensors, for `gemm` or `grouped_gemm`."""
-        names = ["activation"]
-        if not self.offsets:
+        """The arguments that are not tensors, for the op that this is a call of."""
+        names = [] if self.epilogue else ["activation"]
+        if not self.offsets and not self.epilogue:
             names += ["alpha", "beta", "a_transform", "b_transform", "c_transform"]
+        if not self.offsets or self.epilogue:
             names += ["precision", "batch_invariant", "tile"]
         out_dtype = self.c.dtype if self.c and self.in_place else self.out_dtype
         return {name: getattr(self, name) for name in names} | {"out_dtype": out_dtype}

@@ -1,13 +1,16 @@
 """Runs a case amid poisoned memory, and compares every element with the reference."""
 
+import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from ... import reference
-from ..._ops import gemm, gemm_, grouped_gemm
+from ..._ops import fused_gemm, gemm, gemm_, grouped_gemm, ops
 from . import bounds
 from .case import Case, View
 
@@ -39,31 +42,55 @@ def verify(case: Case, device: torch.device | str) -> None:
         inputs["offsets"] = case.offsets.of(_copy(ends, judge))
         arguments["offsets"] = case.offsets.of(_copy(ends, device))
 
-    options = case.options()
-    expected = (reference.grouped_gemm if case.offsets else reference.gemm)(**inputs, **options)
+    expected = _expected(case, inputs)
     if case.in_place:
+        options = case.options()
         del options["out_dtype"]
         gemm_(**arguments, **options)
-        result = views["c"].of(_copy(memory["c"], judge), start)
+        results = [views["c"].of(_copy(memory["c"], judge), start)]
     else:
-        # The allocator is likely to hand this block on, and an element left unwritten then shows.
-        _poison(expected.numel(), expected.dtype, device)
-        result = (grouped_gemm if case.offsets else gemm)(**arguments, **options)
-        _require(case, device, result.is_contiguous(), "the result is not contiguous")
-        result = _copy(result, judge)
+        # The allocator is likely to hand these blocks on, and an element left unwritten then shows.
+        poisoned = [_poison(values.numel(), values.dtype, device) for _, values in expected]
+        del poisoned
+        results = tree_leaves(case.call(_op_of(case), arguments))
+        _require(
+            case, device, all(x.is_contiguous() for x in results), "a result is not contiguous"
+        )
+        results = [_copy(result, judge) for result in results]
     after = {name: _copy(content, judge) for name, content in memory.items()}
     torch.get_device_module(device).synchronize(device)
 
-    found = result.shape, result.dtype
-    wanted = expected.shape, expected.dtype
-    _require(case, device, found == wanted, f"the result is {found}, not {wanted}")
-    _compare(case, device, inputs, result.resolve_conj().resolve_neg(), expected)
+    for index, (result, (formula, values)) in enumerate(zip(results, expected, strict=True)):
+        name = f"result {index}" if len(results) > 1 else "the result"
+        found, wanted = (result.shape, result.dtype), (values.shape, values.dtype)
+        _require(case, device, found == wanted, f"{name} is {found}, not {wanted}")
+        fault = _fault(formula, inputs, result.resolve_conj().resolve_neg(), values)
+        _require(case, device, not fault, f"in {name}, {fault}")
     for name, view in views.items():
         if case.in_place and name == "c":
             for content in (after[name], before[name]):
                 content.as_strided(view.size, view.stride, start + view.offset).zero_()
         untouched = torch.equal(after[name].view(torch.uint8), before[name].view(torch.uint8))
         _require(case, device, untouched, f"memory in or around {name} was overwritten")
+
+
+def _op_of(case: Case) -> Callable[..., Any]:
+    if case.epilogue:
+        return fused_gemm
+    if case.pre_activation:
+        name = "_grouped_gemm" if case.offsets else "_gemm"
+        op: Callable[..., Any] = getattr(ops, f"{name}_with_pre_activation")
+        return op
+    return grouped_gemm if case.offsets else gemm
+
+
+def _expected(case: Case, inputs: dict[str, Tensor]) -> list[tuple[Case, Tensor]]:
+    """Each result, beside the case whose bounds it must keep."""
+    if case.epilogue:
+        return [(case, values) for values in case.call(reference.fused_gemm, inputs)]
+    function: Callable[..., Tensor] = reference.grouped_gemm if case.offsets else reference.gemm
+    formulas = [case, *[dataclasses.replace(case, activation=None)] * case.pre_activation]
+    return [(formula, formula.call(function, inputs)) for formula in formulas]
 
 
 def _copy(tensor: Tensor, device: torch.device) -> Tensor:
@@ -79,26 +106,24 @@ def _require(case: Case, device: torch.device, condition: bool, fault: str) -> N
 def reproduction(case: Case, device: torch.device) -> str:
     return (
         "To reproduce:\n"
-        "    import torch; from torch_tilegemm._tools.check import Case, View, verify\n"
+        "    import torch; from torch_tilegemm._tools.check import Case, Program, View, verify\n"
         f"    verify({case!r}, {str(device)!r})"
     )
 
 
-def _compare(
-    case: Case, device: torch.device, inputs: dict[str, Tensor], result: Tensor, expected: Tensor
-) -> None:
+def _fault(case: Case, inputs: dict[str, Tensor], result: Tensor, expected: Tensor) -> str:
     right = (result == expected) | (result.isnan() & expected.isnan())
     if not right.all() and not bounds.is_exact(case) and result.dtype != torch.int32:
         exact, allowed = bounds.allowed_error(case, inputs, result.dtype)
         right |= exact.isfinite() & (_distance(result, exact) <= allowed)
-    if not right.all():
-        wrong = (~right).nonzero()
-        first, last = tuple(wrong[0].tolist()), tuple(wrong[-1].tolist())
-        fault = (
-            f"{len(wrong)} of {right.numel()} elements are wrong, from {first} to {last}: "
-            f"the first is {result[first].item()}, not {expected[first].item()}"
-        )
-        _require(case, device, False, fault)
+    if right.all():
+        return ""
+    wrong = (~right).nonzero()
+    first, last = tuple(wrong[0].tolist()), tuple(wrong[-1].tolist())
+    return (
+        f"{len(wrong)} of {right.numel()} elements are wrong, from {first} to {last}: "
+        f"the first is {result[first].item()}, not {expected[first].item()}"
+    )
 
 
 def _distance(result: Tensor, exact: Tensor) -> Tensor:

@@ -12,12 +12,13 @@ from tqdm import tqdm
 
 from ..._build.request import split_names
 from ..._plans import Tile, tiles
-from ..check import Mismatch, draw_case, draw_grouped_case, verify
+from ..check import Mismatch, draw_case, draw_grouped_case, draw_program_case, verify
 from ..check.draw import ANY_TILE
 from ..check.verify import reproduction
 from . import _options
 
-_UNFORCED, _GROUPED = "planner", "grouped"
+_UNFORCED, _GROUPED, _PROGRAMS = "planner", "grouped", "programs"
+_CASES_PER_PROGRAM = 10  # A program counts for more, since its kernel must be compiled.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=split_names,
         default=("*",),
         metavar="LIST",
-        help=f"names, patterns or families; '{_UNFORCED}' and '{_GROUPED}' force no tile",
+        help=f"names, patterns or families; also '{_UNFORCED}', '{_GROUPED}' and '{_PROGRAMS}'",
     )
     add("--small", action="store_true", help="no large products, and the reference on the CPU")
 
@@ -46,8 +47,10 @@ def run(args: argparse.Namespace) -> int:
     passed = failed = 0
     for name, tile in tqdm(subjects.items(), desc="checking", unit="tile", disable=None):
         pick = random.Random(f"{seed} {name}").choice
-        for _ in range(args.cases):
-            if name == _GROUPED:
+        for _ in range(0, args.cases, _CASES_PER_PROGRAM if name == _PROGRAMS else 1):
+            if name == _PROGRAMS:
+                case = draw_program_case(pick, tiles(device), device, large)
+            elif name == _GROUPED:
                 case = draw_grouped_case(pick, large)
             else:
                 case = draw_case(pick, tile, device, large)
@@ -68,7 +71,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _subjects(built: Sequence[Tile], patterns: Sequence[str]) -> dict[str, Tile]:
-    everything = {tile.name: tile for tile in built} | {_UNFORCED: ANY_TILE, _GROUPED: ANY_TILE}
+    everything = {tile.name: tile for tile in built}
+    everything |= dict.fromkeys([_UNFORCED, _GROUPED, _PROGRAMS], ANY_TILE)
     chosen: dict[str, Tile] = {}
     for pattern in patterns or ["*"]:
         matches = {
