@@ -92,6 +92,11 @@ def test_tokens_move_with_any_strides(kernel_device, dtype, width):
     """Small integers, so that sums are exact."""
     routes = route(torch.randint(6, (67, 3), device=kernel_device), 5)
     wide = torch.randint(-9, 9, (67 * 3, 2 * width), device=kernel_device).to(dtype)
-    for values in (wide[:, :width], wide[:, 1 : width + 1], wide[:, ::2], wide[:1, :width].expand(201, -1)):
+    for values in (
+        wide[:, :width],
+        wide[:, 1 : width + 1],
+        wide[:, ::2],
+        wide[:1, :width].expand(201, -1),
+    ):
         assert torch.equal(routes.spread(values[:67]), values[routes.choices // 3])
         assert torch.equal(routes.collect(values), values[routes.rows].sum(1))

@@ -1,5 +1,6 @@
 """Programs under torch.compile, torch.export, CUDA graphs and PyTorch's other subsystems."""
 
+import io
 import subprocess
 import sys
 
@@ -173,6 +174,16 @@ def test_an_exported_program_trains_in_another_process(tmp_path, strict):
     """
     subprocess.run([sys.executable, "-c", script], check=True)
     torch.testing.assert_close(exported.run_decompositions().module()(x), model(x))
+
+
+def test_an_exported_transform_can_be_saved():
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return gemm(x, x, a_transform=torch.floor)
+
+    x, file = normal((4, 4), "cpu"), io.BytesIO()
+    torch.export.save(torch.export.export(Model(), (x,)), file)
+    torch.testing.assert_close(torch.export.load(file).module()(x), x.floor() @ x)
 
 
 @pytest.mark.parametrize("compiled", [False, True])

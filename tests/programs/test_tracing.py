@@ -266,7 +266,7 @@ def test_an_activation_survives_as_text_and_has_a_gradient_inside_a_program(dtyp
     )
 
 
-STORED = Path(__file__).parents[1] / "fixtures" / "program_version_1.json"
+STORED = Path(__file__).parents[1] / "fixtures" / "program_version_1.txt"
 
 
 def stored_function(gate, up, residual, label, scale):
@@ -306,7 +306,7 @@ def test_a_stored_program_keeps_its_meaning(any_device):
     ],
 )
 def test_a_damaged_text_is_refused(path, value):
-    fields = place = json.loads(STORED.read_text())
+    fields = place = json.loads(STORED.read_text().replace("'", '"'))
     for key in path[:-1]:
         place = place[key]
     place[path[-1]] = value

@@ -145,8 +145,8 @@ def run_into(
 
 
 def text_of(function: Callable[[Tensor], Tensor]) -> str:
-    """An elementwise function of one tensor, as text for an op to take: a line for each float."""
-    return "\n".join([elementwise_text(function, x, x) for x in (torch.float32, torch.float64)])
+    """An elementwise function of one tensor, as text for an op: a program for each float."""
+    return ";".join([_mapping(function, x, x).text for x in (torch.float32, torch.float64)])
 
 
 def function_of(text: str) -> Callable[[Tensor], Tensor]:
@@ -155,17 +155,22 @@ def function_of(text: str) -> Callable[[Tensor], Tensor]:
 
 
 def _call_text(text: str, x: Tensor) -> Tensor:
-    graph = parse(text.split("\n")[x.dtype == torch.float64])
+    graph = parse(text.split(";")[x.dtype == torch.float64])
     return evaluate(graph, lambda _: x, x.device)[0].to(x.dtype)
 
 
-def elementwise_text(function: Function, dtype: torch.dtype, out_dtype: torch.dtype) -> str:
-    """The program with no product that maps one tensor to another."""
+def mapped(function: Function, x: Tensor, dtype: torch.dtype) -> Tensor:
+    """`function(x)` as `dtype`, in one pass."""
+    text = _mapping(function, x.dtype, dtype).text
+    result: Tensor = ops._fused_gemm.default(None, [], text, [torch.atleast_2d(x)], [0])[0]
+    return result.view(x.shape)
+
+
+def _mapping(function: Function, dtype: torch.dtype, out_dtype: torch.dtype) -> Program:
+    """It takes a number that it doesn't use, as torch.export can't save an empty list of them."""
     arithmetic = torch.float64 if dtype == torch.float64 else torch.float32
-    signature = Signature(
-        arithmetic, 1, (), out_dtype, out_dtype, is_transform=True, products_are_stored=True
-    )
-    return program_of(function, signature, []).text
+    flags = {"is_transform": True, "only_integers": True, "products_are_stored": True}
+    return program_of(function, Signature(arithmetic, 1, (), out_dtype, out_dtype, **flags), [])
 
 
 def value_and_gradient(

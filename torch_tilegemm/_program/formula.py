@@ -58,7 +58,7 @@ def grouped_gemm(
     if b.dim() != 3:  # Programs have no groups along the sum.
         arithmetic, _ = call.product_types(a.dtype, b.dtype)
         sums = ops.grouped_gemm(a, b, offsets, bias, out_dtype=arithmetic, **options)
-        return _mapped(activation, sums, dtype)
+        return call.mapped(activation, sums, dtype)
     _check_bias(bias, (b.shape[0], b.shape[2]))
     inputs = [] if bias is None else [bias[:, None]]
     epilogue = functools.partial(_formula, activation, None, False, bias is not None)
@@ -140,14 +140,8 @@ def _transformed(x: Tensor, transform: Transform) -> Tensor:
         raise RuntimeError(f"an operand is {x.dtype}, but a function takes only real types")
     function = _rounding(transform, x.dtype)
     if x.dim() > 1 and x.stride(-2) == 1 and x.stride(-1) != 1:  # Read it in the order of memory.
-        return _mapped(function, x.mT, x.dtype).mT
-    return _mapped(function, x, x.dtype)
-
-
-def _mapped(function: Function, x: Tensor, dtype: torch.dtype) -> Tensor:
-    text = call.elementwise_text(function, x.dtype, dtype)
-    result: Tensor = ops._fused_gemm.default(None, [], text, [torch.atleast_2d(x)], [])[0]
-    return result.view(x.shape)
+        return call.mapped(function, x.mT, x.dtype).mT
+    return call.mapped(function, x, x.dtype)
 
 
 def _rounding(transform: Transform, dtype: torch.dtype) -> Function:

@@ -72,7 +72,9 @@ class Graph:
 
     @functools.cached_property
     def text(self) -> str:
-        return json.dumps({"version": VERSION, **self._fields()}, separators=(",", ":"))
+        """JSON with single quotes, since Inductor pastes it between double ones in C++."""
+        fields = {"version": VERSION, **self._fields()}
+        return json.dumps(fields, separators=(",", ":")).replace('"', "'")
 
     @property
     def fits_slots(self) -> bool:
@@ -143,7 +145,7 @@ class Graph:
 def parse(text: str) -> Graph:
     """The graph of a canonical text. Raises ValueError for anything else."""
     try:
-        fields = json.loads(text)
+        fields = json.loads(text.replace("'", '"'))
         version = fields.pop("version")
         _require(
             version == VERSION, f"its version is {version!r}, and this release reads {VERSION}"

@@ -6,7 +6,7 @@ from .. import _library, _routing, _verdicts
 from .._ops import library
 from .._program import autograd, evaluate
 from .._program.compile import compile_program
-from . import flops, functionalize, vmap
+from . import flops, functionalize, inductor, vmap
 from .lazy import when_imported
 
 
@@ -24,6 +24,7 @@ def register() -> None:
     functionalize.register()
     # These take up to a second to import, which a program that doesn't use them shouldn't pay.
     when_imported("torch.utils.flop_counter", flops.register)
+    when_imported("torch._inductor.lowering", inductor.register)
     when_imported("torch.distributed.tensor", _register_sharding)
 
 
