@@ -1,5 +1,5 @@
 // gemm's own program, which comes with the build and switches its steps on and off at run time:
-//   d = activation(alpha * a_scale * b_scale * sum + beta * c + bias)
+//   d = activation(alpha * a_scale * b_scale * sum + bias + beta * c)
 //
 // Every step is an explicit multiply_add, which the compiler can't fuse with the next one: all
 // kernels then round alike.
@@ -21,8 +21,9 @@ TILEGEMM_DEVICE Value plus(Value x, Value y) {
   }
 }
 
-// c and the outputs have one of Types, and that form.
-template <class Types = UsualTypes, Form kForm = Form::kAny>
+// c and the outputs have one of Types, and that form. With kResumes, the kernel has already called
+// scale() and add_bias(), on a larger patch.
+template <class Types = UsualTypes, Form kForm = Form::kAny, bool kResumes = false>
 struct Formula : ProgramBase {
   static constexpr bool kHasAnyOrder = kForm == Form::kAny;
   static constexpr int kStagedVector = slot::kBias;
@@ -42,18 +43,12 @@ struct Formula : ProgramBase {
     const Epilogue& epilogue = patch.epilogue;
     auto&& values = patch.sums(T{}, 0);
     if (!patch.blank) {
-      if (!is_one(epilogue.numbers[slot::kAlpha])) [[unlikely]] {
-        const T alpha = value_of<T>(epilogue.numbers[slot::kAlpha]);
-        TILEGEMM_UNROLL
-        for (int i = 0; i < Patch::kCount; ++i) values[i] = multiply_add(alpha, values[i], T{});
+      if constexpr (!kResumes) {
+        scale(patch, values);
+        add_bias(patch, values);
       }
-      if constexpr (std::is_floating_point_v<T>) scale(patch, values);
       if (epilogue.inputs[slot::kC].data) [[unlikely]]
         add_c(patch, values);
-      if (epilogue.inputs[slot::kBias].data) {
-        patch.read(Slot<Types, Form::kVector, true>{slot::kBias}, values,
-                   [](T value, T term) { return plus(value, term); });
-      }
     }
 
     // A loop, so that the two outputs share one copy of the store code.
@@ -71,15 +66,29 @@ struct Formula : ProgramBase {
 
   template <class Patch, class T>
   static TILEGEMM_DEVICE void scale(Patch& patch, Array<T, Patch::kCount>& values) {
-    const Matrix* inputs = patch.epilogue.inputs;
-    if (!inputs[slot::kAScale].data && !inputs[slot::kBScale].data) [[likely]]
-      return;
-    TILEGEMM_NO_UNROLL
-    for (int index = slot::kAScale; index <= slot::kBScale; ++index) {
-      if (!inputs[index].data) continue;
-      patch.read(Slot<float, Form::kVector>{index}, values,
-                 [](T value, T factor) { return multiply_add(factor, value, T{}); });
+    const Epilogue& epilogue = patch.epilogue;
+    const auto times = [](T value, T factor) { return multiply_add(factor, value, T{}); };
+    if (!is_one(epilogue.numbers[slot::kAlpha])) [[unlikely]] {
+      const T alpha = value_of<T>(epilogue.numbers[slot::kAlpha]);
+      TILEGEMM_UNROLL
+      for (int i = 0; i < Patch::kCount; ++i) values[i] = times(values[i], alpha);
     }
+    if constexpr (std::is_floating_point_v<T>) {
+      if (!epilogue.inputs[slot::kAScale].data && !epilogue.inputs[slot::kBScale].data) [[likely]]
+        return;
+      TILEGEMM_NO_UNROLL
+      for (int index = slot::kAScale; index <= slot::kBScale; ++index) {
+        if (epilogue.inputs[index].data)
+          patch.read(Slot<float, Form::kVector>{index}, values, times);
+      }
+    }
+  }
+
+  template <class Patch, class T>
+  static TILEGEMM_DEVICE void add_bias(Patch& patch, Array<T, Patch::kCount>& values) {
+    if (!patch.epilogue.inputs[slot::kBias].data) return;
+    patch.read(Slot<Types, Form::kVector, true>{slot::kBias}, values,
+               [](T value, T term) { return plus(value, term); });
   }
 
   template <class Patch, class T>
@@ -97,8 +106,7 @@ struct Formula : ProgramBase {
 
 // The formula where it only adds a bias and rounds, as in most calls. With so little to do, and
 // with d's form known, it takes a tenth of the instructions.
-template <class Stored, int kRunLength, Form kBiasForm = Form::kPerColumn,
-          Form kOutputForm = Form::kAligned>
+template <class Stored, int kRunLength, Form kBiasForm = Form::kPerColumn>
 struct Rounding : ProgramBase {
   static constexpr int kRun = kRunLength;
   static constexpr bool kIsShort = true;
@@ -109,11 +117,11 @@ struct Rounding : ProgramBase {
     auto&& values = patch.sums(Sum{}, 0);
     if constexpr (kBiasForm != Form::kAbsent) {
       if (patch.epilogue.inputs[slot::kBias].data && !patch.blank) {
-        patch.read(Slot<UsualTypes, kBiasForm, true>{slot::kBias}, values,
+        patch.read(Slot<UsualTypes, kBiasForm>{slot::kBias}, values,
                    [](Sum value, Sum term) { return plus(value, term); });
       }
     }
-    patch.write(Slot<Stored, kOutputForm>{slot::kD}, values);
+    patch.write(Slot<Stored, Form::kAligned>{slot::kD}, values);
   }
 };
 

@@ -40,13 +40,23 @@ TILEGEMM_DEVICE T fold(T first, T second) {
   return fold<kReducer>(Array<T, 2>{first, second});
 }
 
-// The `value` of the lane whose index differs from `lane` in the bits of `mask`.
+// The `value` of lane `source`. The whole wave calls it.
+template <class T>
+TILEGEMM_DEVICE T of_lane(T value, int source) {
+  if constexpr (sizeof(T) < 4) {
+    return static_cast<T>(arch::shuffle(value, source));
+  } else {
+    auto words = bit_cast<Array<uint32_t, sizeof(T) / 4>>(value);
+    TILEGEMM_UNROLL
+    for (int i = 0; i < words.kSize; ++i) words[i] = arch::shuffle(words[i], source);
+    return bit_cast<T>(words);
+  }
+}
+
+// Of the lane whose index differs from `lane` in the bits of `mask`.
 template <class T>
 TILEGEMM_DEVICE T exchange(T value, int lane, int mask) {
-  auto words = bit_cast<Array<uint32_t, sizeof(T) / 4>>(value);
-  TILEGEMM_UNROLL
-  for (int i = 0; i < words.kSize; ++i) words[i] = arch::shuffle(words[i], lane ^ mask);
-  return bit_cast<T>(words);
+  return of_lane(value, lane ^ mask);
 }
 
 // Over each kLanes neighbouring lanes. The whole wave calls it.

@@ -12,12 +12,19 @@ inline Epilogue storing_in(const Matrix& d) {
   return {.outputs = {d}, .numbers = {{1, 0, 1}, {1, 0, 1}}};
 }
 
+constexpr bool has_factors(const Epilogue& epilogue) {
+  return !is_one(epilogue.numbers[slot::kAlpha]) || epilogue.inputs[slot::kAScale].data ||
+         epilogue.inputs[slot::kBScale].data;
+}
+
+constexpr bool ends_with_bias(const Epilogue& epilogue) {
+  return !epilogue.inputs[slot::kC].data && !epilogue.outputs[slot::kPreActivation].data &&
+         epilogue.activation == Transform::kNone;
+}
+
 // Whether d = sum + bias is all that there is to do, with or without the bias.
 constexpr bool only_rounds(const Epilogue& epilogue) {
-  const Matrix* inputs = epilogue.inputs;
-  return !inputs[slot::kC].data && !inputs[slot::kAScale].data && !inputs[slot::kBScale].data &&
-         !epilogue.outputs[slot::kPreActivation].data && epilogue.activation == Transform::kNone &&
-         is_one(epilogue.numbers[slot::kAlpha]);
+  return !has_factors(epilogue) && ends_with_bias(epilogue);
 }
 
 // Whether a GEMM kernel can run this formula itself, on sums of type `sum`. If not, it stores the

@@ -171,11 +171,14 @@ class WgmmaModel : PlanModel {
                  epilogue = wgmma_epilogue(consumers) * (1 + kPairCrowding * (sharing - 1));
     const double activations =
         activates() * kValuePingpongActivation * tile_.block_m * tile_.block_n / 128;
-    const double pace = tile_.pingpong
-                            ? longest(loop + kPingpongCrowding * (epilogue - wgmma_activation(1)),
-                                      (loop + epilogue) / 2, activations)
-                        : sharing >= 2 ? longest(loop, loop / 2 + epilogue)
-                                       : loop + epilogue;
+    // A compiled program hides better than the formula, which the constants are fitted to.
+    const double hiding = s_.program.is_present && cluster <= 2 ? 0.93 : 1;
+    const double pace =
+        tile_.pingpong
+            ? hiding * longest(loop + kPingpongCrowding * (epilogue - wgmma_activation(1)),
+                               (loop + epilogue) / 2, activations)
+        : sharing >= 2 ? longest(loop, loop / 2 + epilogue)
+                       : loop + epilogue;
     const double launch = kHopperLaunch + (filled > 0.5) * kExposedStart +
                           (strays > 0) * kStrayLaunch + choice_.placed * kPlacedLaunch +
                           kClusterBlockLaunch * (cluster - 1) * filled;

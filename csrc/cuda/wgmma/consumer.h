@@ -247,7 +247,9 @@ class WgmmaConsumer {
   // The cluster's blocks have each summed a part of K. They lay their sums out where the stages
   // were, and each gathers the rows that it finishes.
   TILEGEMM_DEVICE void add_up_splits(const Task& task, Sums& sums) const {
-    constexpr int kLoadsAtOnce = Layout::kConsumerRegisters < 200 ? 24 : 64;
+    constexpr int kLoadsAtOnce = Layout::kConsumerRegisters < 200 ? 24
+                                 : Layout::kPromotes              ? 48
+                                                                  : 64;
     constexpr int kWarpBytes = sizeof(Sums) * arch::kWaveSize;
     static_assert(Layout::kTileWarps * kWarpBytes <= Layout::kSlabsOffset || Layout::kPingpong);
     const int offset = warp_ * kWarpBytes + 16 * sm90::fresh_lane_index();

@@ -17,6 +17,10 @@ class WgmmaEpilogue {
   static constexpr int kAcross = ceil_div(Layout::kTileN, kPatchColumns);
   static constexpr int kPatches = Layout::kRepeats * kAcross;
   using Values = Array<typename Layout::Sum, kPatchColumns / 2>;
+  // A lone warp takes some 8 clocks for each instruction that decides something, so the formula's
+  // first steps are decided once for the tile. int8 has to change its type first.
+  static constexpr bool kStartsOnWholeTile =
+      kIsFormula<Program> && std::is_same_v<typename Layout::Sum, float>;
 
  public:
   TILEGEMM_DEVICE WgmmaEpilogue(const WgmmaParams& params, int warp, int first_row)
@@ -58,19 +62,26 @@ class WgmmaEpilogue {
   TILEGEMM_DEVICE void finish(const Task& task, const float* staged, Sums& sums, bool rehearses) {
     WarpShare share = WarpShare::of(task, first_row_);
     if (share.rows <= 0 || share.columns <= 0) return;
-    if constexpr (Layout::kHasRounding) {
-      if (params_.formula == FormulaKind::kRounding) {
-        if (rehearses) share.split = params_.launch.splits;  // Past the end: TMA stores nothing.
-        using Short = Rounding<HalfTypes, 8, Form::kVector, Form::kAlignedLines>;
-        auto patch = make_patch<Short, PatchShape<Layout::kBlockN, Layout::kRepeats>>(
-            share, &sums, staged, rehearses);
-        return Short::run(patch);
+    const bool blank = sm90::uniform(task.blank);
+    if constexpr (kStartsOnWholeTile) {
+      if (rehearses) share.split = params_.launch.splits;  // Past the end: TMA stores nothing.
+      auto tile = make_patch<Program, PatchShape<Layout::kBlockN, Layout::kRepeats>>(share, &sums,
+                                                                                     staged, blank);
+      if (!blank && !rehearses) {
+        if (params_.has_factors) [[unlikely]]
+          Program::scale(tile, sums);
+        Program::add_bias(tile, sums);
+      }
+      if constexpr (Layout::kHasHalves) {
+        if (params_.formula == FormulaKind::kRounding) {
+          return tile.write(Slot<HalfTypes, Form::kAlignedLines>{slot::kD}, sums);
+        }
       }
     }
-    with_program([&]<class Chosen>(Chosen) TILEGEMM_INLINE_LAMBDA {
-      run_patches<Chosen>(share, sums, staged, sm90::uniform(task.blank));
-    });
+    with_program([&]<class Chosen>(Chosen)
+                     TILEGEMM_INLINE_LAMBDA { run_patches<Chosen>(share, sums, staged, blank); });
     // The next tile's first wgmma seems to read the sums. These gave their registers to the patch.
+    arch::sync_wave();  // Or the compiler would clear them in every turn of the loop.
     TILEGEMM_UNROLL
     for (int i = 0; i < kProducts * Values::kSize; ++i) {
       sums[i / Values::kSize * Layout::kTileN / 2 + i % Values::kSize] = 0;
@@ -84,14 +95,15 @@ class WgmmaEpilogue {
   TILEGEMM_DEVICE void with_program(Visit visit) const {
     if constexpr (Layout::kHasHalves) {
       if (params_.formula == FormulaKind::kHalves)
-        return visit(Formula<HalfTypes, Form::kAligned>{});
+        return visit(Formula<HalfTypes, Form::kAligned, true>{});
     }
-    visit(Program{});
+    visit(std::conditional_t<kStartsOnWholeTile, Formula<UsualTypes, Form::kAny, true>, Program>{});
   }
 
   template <class Chosen>
   TILEGEMM_DEVICE void run_patches(const WarpShare& share, const Sums& sums, const float* staged,
                                    bool blank) {
+    blank &= Chosen::kHasAnyOrder || Chosen::kHasGroups;
     Values products[kProducts];
     auto patch = make_patch<Chosen, PatchShape<kPatchColumns, 1>>(share, products, staged, blank);
     take<0>(products, sums, 0);

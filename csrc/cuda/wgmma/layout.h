@@ -131,11 +131,9 @@ struct WgmmaLayout : Config {
   }
 
   // Of the epilogue. A rehearsal of more sums than these would hold up the main loop.
-  static constexpr bool kHasRounding =
-      kIsFormula<Program> && Config::kElementBytes == 2 && Config::kMath != Math::kSplit;
   static constexpr bool kHasHalves =
       kIsFormula<Program> && std::is_same_v<Sum, float> && Config::kMath == Math::kNative;
-  static constexpr bool kRehearses = kHasRounding && Sums::kSize <= 48;
+  static constexpr bool kRehearses = kHasHalves && !Config::kPromotes && Sums::kSize <= 48;
 
   // The producer gives up registers only where the consumers need more than an even share.
   static constexpr bool kTradesRegisters = kConsumers * Config::kBlocksPerSm > 1;

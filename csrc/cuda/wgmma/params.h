@@ -34,11 +34,11 @@ struct Prefetch {
 };
 inline constexpr int kPrefetchBytes = 128;
 
-// What the kernel may assume of gemm's formula. Each kind is a program of its own.
+// What the kernel may assume of gemm's formula.
 enum class FormulaKind : uint8_t {
   kAny,
   kHalves,    // c and the outputs have aligned rows of 16-bit elements, which no group cuts.
-  kRounding,  // It has at most a bias, and TMA stores all of a 16-bit d.
+  kRounding,  // It ends with the bias, and TMA stores all of a 16-bit d.
 };
 
 struct WgmmaParams {
@@ -51,7 +51,8 @@ struct WgmmaParams {
   uint32_t streamed_inputs;  // Those with an element for each result, in contiguous rows.
   uint32_t aligned_inputs;
   bool has_one_output;
-  bool adds_to_d;  // c is d itself, and TMA does the addition as it stores.
+  bool adds_to_d;    // c is d itself, and TMA does the addition as it stores.
+  bool has_factors;  // The formula has an alpha or a scale.
   FormulaKind formula;
   Launch launch;
 };

@@ -6,6 +6,7 @@
 
 #include "cuda/arch/ldmatrix.h"
 #include "cuda/wgmma/slab.h"
+#include "epilogue/reducers.h"
 #include "epilogue/run.h"
 
 namespace tilegemm::detail {
@@ -25,14 +26,14 @@ struct InputView {
   }
 };
 
-// of_column(column) gives a vector's entry.
+// of_column(step, place) gives a vector's entry at their sum. Only `place` depends on the lane.
 template <class Shape, class Values, class OfColumn, class Combine>
 TILEGEMM_DEVICE void read_by_column(Values& values, OfColumn of_column, Combine combine) {
   constexpr int kFragment = Shape::kColumns / 2;
   const int lane = sm90::fresh_lane_index();
   TILEGEMM_UNROLL
   for (int pair = 0; pair < kFragment / 2; ++pair) {
-    const auto entry = of_column(pair / 2 * 8 + lane % 4 * 2 + pair % 2);
+    const auto entry = of_column(pair / 2 * 8 + pair % 2, lane % 4 * 2);
     TILEGEMM_UNROLL
     for (int row = 0; row < 2 * Shape::kRepeats; ++row) {
       auto& value = values[row / 2 * kFragment + pair / 2 * 4 + row % 2 * 2 + pair % 2];
@@ -43,6 +44,22 @@ TILEGEMM_DEVICE void read_by_column(Values& values, OfColumn of_column, Combine 
       if (pair % 16 == 15) sm90::pin(values);
     }
   }
+}
+
+// Lanes load neighbouring entries and trade them, which takes an eighth of the addresses.
+template <class Shape, class Stored, class Value, int kCount, class Combine>
+TILEGEMM_DEVICE void read_columns(const InputView<Stored>& input, Array<Value, kCount>& values,
+                                  Combine combine) {
+  Array<Value, ceil_div(Shape::kColumns, arch::kWaveSize)> entries;
+  const int lane = sm90::fresh_lane_index();
+  TILEGEMM_UNROLL
+  for (int i = 0; i < entries.kSize; ++i) {
+    entries[i] = convert<Value>(input.corner[input.column_offset(i * arch::kWaveSize + lane)]);
+  }
+  const auto of_column = [&](int step, int place) TILEGEMM_INLINE_LAMBDA {
+    return of_lane(entries[step / arch::kWaveSize], step % arch::kWaveSize + place);
+  };
+  read_by_column<Shape>(values, of_column, combine);
 }
 
 template <class Shape, class Values, class OfRow, class Combine>

@@ -95,10 +95,6 @@ class StageScales {
     source += scales.matrix.column_stride;
   }
 
-  static TILEGEMM_DEVICE float of_lane(float value, int lane) {
-    return bit_cast<float>(arch::shuffle(bit_cast<uint32_t>(value), lane));
-  }
-
   const Launch& launch_;
   const int lane_;
   const float *a_, *b_[kOfB];

@@ -60,10 +60,7 @@ struct SlabPatch {
               kForm == Form::kAligned || params.aligned_inputs >> slot.index & 1;
           read_matrix(input, is_aligned, values, combine);
         } else if (by_column) {
-          const auto of_column = [&](int column) {
-            return convert<Value>(input.corner[input.column_offset(column)]);
-          };
-          read_by_column<Shape>(values, of_column, combine);
+          read_columns<Shape>(input, values, combine);
         } else {
           read_by_row<Shape>(
               values, [&](int row) { return convert<Value>(*input.row(row)); }, combine);
@@ -108,8 +105,8 @@ struct SlabPatch {
     const Value* entries = reinterpret_cast<const Value*>(staged);
     if (by_column) {
       const auto* pairs = reinterpret_cast<const Vector<Value, 2>*>(entries + at.column);
-      const auto of_column = [&](uint32_t column) {
-        return Vector<Value, 2>(pairs[column / 2]).elements[column % 2];
+      const auto of_column = [&](uint32_t step, uint32_t place) {
+        return Vector<Value, 2>(pairs[place / 2 + step / 2]).elements[step % 2];
       };
       read_by_column<Shape>(values, of_column, combine);
     } else {
