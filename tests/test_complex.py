@@ -58,6 +58,14 @@ def test_the_whole_formula(device, dtype, rest):
         assert torch.equal(total, c + a @ b), plan
 
 
+@pytest.mark.parametrize("dtype", TYPES, ids=str)
+def test_real_operands_beside_a_complex_c_are_not_read_as_complex(device, dtype):
+    a, b, c = (integers(8, 8, dtype=dtype, device=device) for _ in "abc")
+    for tile in real_tiles(dtype, device):
+        with pytest.raises(RuntimeError, match="can't multiply complex"):
+            gemm(a.real, b.real, c, out_dtype=dtype, tile=tile)
+
+
 @pytest.mark.parametrize("value", [2.0**120, 2.0**-149, torch.inf, torch.nan])
 def test_the_ends_of_the_range(device, value):
     a, b = (integers(20, 70, dtype=torch.complex64, device=device) for _ in "ab")

@@ -58,9 +58,9 @@ def steady(step: Step, turns: int = 15) -> str:
     return ratios(race(step, turns), statistics.median)
 
 
-def unseen(step: Step, turns: int) -> str:
+def unseen(step: Step, turns: int, side: str = "enable()") -> str:
     """Two sides only, as `always` would leave its plans for the other to find."""
-    return ratios(race(step, turns, {"stock": None, "enable()": {}}), statistics.mean)
+    return ratios(race(step, turns, {"stock": None, side: SIDES[side]}), statistics.mean)
 
 
 def training(model: Any, batch: int, length_at: Callable[[int], int]) -> Step:
@@ -127,7 +127,9 @@ def mlp() -> Iterator[str]:
 
 def experts() -> Iterator[str]:
     model = causal(transformers.AutoConfig.for_model("qwen3_moe", num_hidden_layers=2))
-    yield f"Qwen3-MoE, first five steps: {unseen(training(model, 4, lambda _: 1024), 5)}"
+    step = training(model, 4, lambda _: 1024)
+    for side in ("enable()", "always"):
+        yield f"Qwen3-MoE, first five steps: {unseen(step, 5, side)}"
 
 
 def muon() -> Iterator[str]:
@@ -141,12 +143,16 @@ def muon() -> Iterator[str]:
 
 def measuring() -> Iterator[str]:
     model = causal(transformers.GPT2Config())
-    sides: Sides = {"without": {"measure": False}, "with": {"measure": True}}
     for name, lengths in (("one length", lambda _: 1024), ("new ones", fresh_lengths(200, 1000))):
-        times = race(training(model, 8, lengths), 30, sides)
-        added = sum(times["with"]) - sum(times["without"])
-        late = sum(times["with"][10:]) / sum(times["without"][10:]) - 1
-        yield f"GPT-2, {name}: adds {added:.2f} s to 30 steps, and {late:.1%} to the last 20"
+        step = training(model, 8, lengths)
+
+        def run(_: int, step: Step = step) -> None:
+            for turn in range(20):
+                step(turn)
+
+        run(0)
+        first, again = (seconds_of(run, 0, {"measure": True}) for _ in range(2))
+        yield f"GPT-2, {name}: 20 steps take {first:.2f} s, and with the verdicts known {again:.2f}"
 
 
 def host() -> Iterator[str]:

@@ -75,10 +75,6 @@ struct SplitFlags {
   int8_t* any = nullptr;
   float limit = 0;
 
-  TILEGEMM_HOST_DEVICE bool admits(float value) const {
-    return !(::fabsf(value) >= limit) | is_infinite(value);
-  }
-
   template <class Item>
   TILEGEMM_HOST_DEVICE int8_t& at(const Item& item, int64_t row, int64_t column) const {
     return static_cast<int8_t*>(

@@ -6,28 +6,53 @@
 
 namespace tilegemm::detail {
 
-// The largest parts come first. All are scaled by kSplitScale.
-//
-// An infinity becomes (1, 0, infinity), with its sign. The last part meets only the other operand's
-// first, which has that value's sign and is zero only if it is, so the product is IEEE's.
 template <int kCount>
-TILEGEMM_DEVICE Array<Array<BFloat16, kCount>, 3> split_into_parts(Array<float, kCount> values) {
-  Array<float, kCount> rest;
+using SplitParts = Array<Array<BFloat16, kCount>, 3>;
+
+// The largest parts come first. All are scaled by kSplitScale.
+template <int kCount>
+TILEGEMM_DEVICE SplitParts<kCount> split_finite(Array<float, kCount> rest) {
   TILEGEMM_UNROLL
-  for (int i = 0; i < kCount; ++i) {
-    rest[i] = is_infinite(values[i]) ? ::copysignf(1, values[i]) : values[i] * float(kSplitScale);
-  }
-  Array<Array<BFloat16, kCount>, 3> parts;
+  for (int i = 0; i < kCount; ++i) rest[i] *= float(kSplitScale);
+  SplitParts<kCount> parts;
   TILEGEMM_UNROLL
-  for (int part = 0; part < 2; ++part) {
+  for (int part = 0; part < 3; ++part) {
     parts[part] = convert_each<BFloat16>(rest);
     TILEGEMM_UNROLL
     for (int i = 0; i < kCount; ++i) rest[i] -= convert<float>(parts[part][i]);
   }
-  TILEGEMM_UNROLL
-  for (int i = 0; i < kCount; ++i) rest[i] = is_infinite(values[i]) ? values[i] : rest[i];
-  parts[2] = convert_each<BFloat16>(rest);
   return parts;
+}
+
+// Sets a bit of `too_large` for each finite value from `limit` on. A NaN needs no care.
+//
+// An infinity becomes (1, 0, infinity), with its sign. The last part meets only the other operand's
+// first, which has that value's sign and is zero only if it is, so the product is IEEE's.
+template <int kCount>
+TILEGEMM_DEVICE SplitParts<kCount> split_into_parts(const Array<float, kCount>& values, float limit,
+                                                    uint32_t& too_large) {
+  SplitParts<kCount> parts = split_finite(values);
+  float most = 0;
+  TILEGEMM_UNROLL
+  for (int i = 0; i < kCount; ++i) most = ::fmaxf(most, ::fabsf(values[i]));
+  if (most < limit) [[likely]]
+    return parts;
+
+  using Words = Array<Array<uint32_t, kCount / 2>, 3>;
+  Words words = bit_cast<Words>(parts);
+  TILEGEMM_UNROLL
+  for (int i = 0; i < kCount; ++i) {
+    if (!is_infinite(values[i])) {
+      too_large |= uint32_t{::fabsf(values[i]) >= limit} << i;
+      continue;
+    }
+    const uint32_t infinity = bit_cast<uint32_t>(values[i]) >> 16, shift = i % 2 * 16;
+    const uint32_t mended[] = {infinity & ~0x4000u, 0, infinity};
+    TILEGEMM_UNROLL
+    for (int part = 0; part < 3; ++part)
+      words[part][i / 2] = (words[part][i / 2] & ~(0xffffu << shift)) | mended[part] << shift;
+  }
+  return bit_cast<SplitParts<kCount>>(words);
 }
 
 }  // namespace tilegemm::detail

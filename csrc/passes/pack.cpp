@@ -122,7 +122,7 @@ enum class Source { kAny, kPlainToSplit, kInParts };
 template <class Value, Source kSource = Source::kAny>
 struct Convert {
   static constexpr bool kOnlySplits = kSource == Source::kPlainToSplit;
-  static constexpr int kBlocksPerSm = kOnlySplits ? 6 : kSource == Source::kInParts ? 4 : 2;
+  static constexpr int kBlocksPerSm = kOnlySplits ? 5 : kSource == Source::kInParts ? 4 : 2;
   static constexpr int kLength = sizeof(Value) == 4 ? 8 : 2;
 
   static int64_t threads(const PackJob& pack) {
@@ -179,8 +179,7 @@ struct Convert {
   static TILEGEMM_DEVICE void split(const PackJob& pack, const Run<kLength>& run,
                                     const Array<float, kLength>& values) {
     uint32_t too_large = 0;
-    TILEGEMM_UNROLL
-    for (int i = 0; i < kLength; ++i) too_large |= !pack.flags.admits(values[i]) << i;
+    const auto parts = split_into_parts(values, pack.flags.limit, too_large);
     TILEGEMM_NO_UNROLL
     for (int i = 0; i < run.count && too_large >> i; ++i) {
       if (too_large >> i & 1) pack.flags.raise(run, run.row, run.column + i);
@@ -189,7 +188,6 @@ struct Convert {
     // The target's rows are padded to whole runs.
     BFloat16* target =
         origin<BFloat16>(pack.target, run) + run.row * pack.target.row_stride + run.column;
-    const auto parts = split_into_parts(values);
     TILEGEMM_UNROLL
     for (int plane = 0; plane < 3; ++plane, target += pack.plane_stride) {
       *reinterpret_cast<Vector<BFloat16, kLength>*>(target) = {parts[plane]};

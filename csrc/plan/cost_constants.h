@@ -33,6 +33,7 @@ constexpr double kClusterMerging = 0.343;
 constexpr double kEvenDrift =
     0.0153;  // In each step, neighbours drift apart. Partial tiles hasten that.
 constexpr double kRaggedDrift = 0.132;
+constexpr double kDriftRows = 2;      // Groups of at most so many rows of tiles drift fully.
 constexpr double kTwoSharers = 1.72;  // What a pair of blocks saves by loading for each other.
 constexpr double kCrossingFactor = 0.563;
 constexpr double kMathFactor = 1.22;  // Busy tensor cores run below the peak clock.
@@ -98,6 +99,7 @@ constexpr double kBlockElementLoad = 0.0447;
 constexpr double kBlockValueStore = 18.8;
 constexpr double kBlockValueFinish = 49.8;
 constexpr double kBlockValueTransposed = 4.45;
+constexpr double kBlockGroupFactor = 1.15;  // Blocks that find no tile hold up the others' loads.
 constexpr double kBlockCrowding = 0.768;
 
 // The unaligned family.

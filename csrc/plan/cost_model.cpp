@@ -62,8 +62,10 @@ class PortableModel : PlanModel {
                         kBlockStart +
                         value * values * (1 + kBlockCrowding * sharing * tile_.threads / 128);
     return kBlockLaunch +
-           longest(rounds * item, traffic() + partial_sectors(run_bytes()),
-                   cache_traffic((rows + columns) * tile_.block_k * element_bytes(plan_.b)));
+           longest(
+               rounds * item,
+               traffic() * (s_.grouped() ? kBlockGroupFactor : 1) + partial_sectors(run_bytes()),
+               cache_traffic((rows + columns) * tile_.block_k * element_bytes(plan_.b)));
   }
 
   // Counts are of one thread. A block alone is a chain of latencies, and many are bound by work.

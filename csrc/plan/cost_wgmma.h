@@ -71,6 +71,20 @@ class WgmmaModel : PlanModel {
     return memory(operand_bytes(of_a), 1) * kCrossingFactor * (1 - std::exp2(1 - places));
   }
 
+  // A tile that ends a group may leave a consumer idle, and so be quicker. Its block then drifts
+  // from its neighbours, until the L2 cache no longer holds the lines that they have in common.
+  double drifting() const {
+    if (s_.group_axis != Groups::Axis::kRows || tile_.pingpong || tile_.block_m == 64) return 0;
+    const double tile_bytes =
+        (tile_.block_m * choice_.cluster_m + tile_.block_n * choice_.cluster_n) * k_ *
+        element_bytes(plan_.b);
+    const double in_flight = tile_bytes * device_.multiprocessors / choice_.cluster_size();
+    const double misses = std::min(1.0, kDriftRows / tile_rows_of_group_) *
+                          std::max(0.0, 1 - device_.l2_bytes / in_flight);
+    const double repeated = clusters_ * tile_bytes - operand_bytes(true) - operand_bytes(false);
+    return memory(misses * std::max(0.0, repeated), kReadShare);
+  }
+
   // Of the loads of lines that end within a sector.
   double cut_lines(bool of_a) const {
     const Feed& feed = of_a ? plan_.a : plan_.b;
@@ -186,7 +200,7 @@ class WgmmaModel : PlanModel {
         kCacheStoreFactor * tile_.block_m * tile_.block_n * result_bytes_ / choice_.cluster_k;
     return launch + epilogue +
            longest((rounds - 1) * pace + loop,
-                   traffic() + crossing(true) + crossing(false) +
+                   traffic() + drifting() + crossing(true) + crossing(false) +
                        partial_sectors(s_.d_column_major ? kSectorBytes : run_bytes()),
                    cache_traffic(requested * line_bytes + stored / std::max(1.0, steps_)) +
                        column_sectors(),

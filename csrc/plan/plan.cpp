@@ -358,7 +358,8 @@ std::optional<DType> operand_type(const Signature& signature, const Tile& tile) 
   if (!is_float8(signature.type)) {
     if (lists(signature.type)) return signature.type;
     const bool comes_in_parts = lists(real_type(signature.type)) && tile.splits_k &&
-                                signature.a.type == signature.b.type && !signature.grouped();
+                                signature.a.type == signature.type &&
+                                signature.b.type == signature.type && !signature.grouped();
     return comes_in_parts ? std::optional(real_type(signature.type)) : std::nullopt;
   }
   const bool mixed = signature.a.type != signature.b.type;

@@ -171,7 +171,7 @@ class Search {
   // With K whole or filling the GPU, and with the operands shared if the tile can.
   double estimate(Choice choice) const {
     const Tile& tile = *choice.tile;
-    if (shares_well(tile) && tiles_m(choice) % 2 == 0) choice.cluster_m = 2;
+    if (shares_well(tile) && shareable_rows(choice) % 2 == 0) choice.cluster_m = 2;
     if (cluster_objection(choice, s_, device_)) choice.cluster_m = 1;
     const auto time = [&] {
       const auto plan = make_plan(s_, choice, device_);
@@ -189,7 +189,8 @@ class Search {
   void add_clusters(Choice choice) {
     constexpr int kClusters[][2] = {{1, 1}, {2, 1}, {1, 2}, {2, 2}, {4, 1}, {1, 4}, {2, 4}, {4, 2}};
     for (const auto [m, n] : kClusters) {
-      if (m * n > 1 && (!shares_well(*choice.tile) || m > tiles_m(choice) || n > tiles_n(choice)))
+      if (m * n > 1 &&
+          (!shares_well(*choice.tile) || m > shareable_rows(choice) || n > tiles_n(choice)))
         continue;
       choice.cluster_m = m, choice.cluster_n = n;
       if (add(choice)) add_splits(choice);
@@ -239,6 +240,10 @@ class Search {
 
   int64_t tiles_m(const Choice& choice) const {
     return ceil_div(choice.swap ? s_.n : s_.m, choice.tile->block_m);
+  }
+  // Groups of rows may end anywhere, and would leave whole blocks of a cluster idle.
+  int64_t shareable_rows(const Choice& choice) const {
+    return s_.group_axis == Groups::Axis::kRows ? 1 : tiles_m(choice);
   }
   int64_t tiles_n(const Choice& choice) const {
     const int products =

@@ -161,13 +161,13 @@ def test_precision_holds_in_backward():
     inputs = operands("rows", 2, "cuda", torch.float32, normal, total=512)[:2]
     offsets, upstream = torch.tensor([200, 512], device="cuda"), normal((512, 16), "cuda").float()
 
-    def gradients(precision):
-        leaves = [x.clone().requires_grad_() for x in inputs]
-        result = call(grouped_gemm, leaves, offsets, precision=precision)
-        return torch.autograd.grad(result, leaves, upstream)
+    def gradient(precision):  # Of a: no tf32 tile takes groups along the sum, as b's needs.
+        a = inputs[0].clone().requires_grad_()
+        result = grouped_gemm(a, inputs[1], offsets, precision=precision)
+        return torch.autograd.grad(result, a, upstream)[0]
 
-    for exact, rounded in zip(gradients("ieee"), gradients("tf32"), strict=True):
-        assert 1e-5 < (exact - rounded).norm() / exact.norm() < 1e-2
+    exact, rounded = gradient("ieee"), gradient("tf32")
+    assert 1e-5 < (exact - rounded).norm() / exact.norm() < 1e-2
 
 
 @pytest.mark.gpu

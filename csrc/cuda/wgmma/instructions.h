@@ -73,25 +73,21 @@ class SplitInstructions {
 
   TILEGEMM_DEVICE void split_a(uint32_t stage) {
     const char* a = arch::shared_memory() + stage * Layout::kStageBytes;
+    Array<float, 8 * kSquares> values;
     TILEGEMM_UNROLL
-    for (int square = 0; square < kSquares; ++square) {
-      Array<float, 8> values;
-      TILEGEMM_UNROLL
-      for (int i = 0; i < 8; i += 2) {
-        const int row = warp_row_ + row_in_square(lane_, i),
-                  k = 16 * square + column_in_square(lane_, i);
-        if constexpr (kAMajor == Major::kK) {
-          const auto pair = *reinterpret_cast<const Vector<float, 2>*>(a + offset_of(row, k));
-          values[i] = pair.elements[0], values[i + 1] = pair.elements[1];
-        } else {
-          const char* span = a + row / A::kSpan * A::kSpanBytes;
-          values[i] = *reinterpret_cast<const float*>(span + offset_of(k, row % A::kSpan));
-          values[i + 1] = *reinterpret_cast<const float*>(span + offset_of(k + 1, row % A::kSpan));
-        }
-        is_large_[i / 2 % 2] |= !flags_.admits(values[i]) | !flags_.admits(values[i + 1]);
+    for (int i = 0; i < values.kSize; i += 2) {
+      const int row = warp_row_ + row_in_square(lane_, i), k = column_in_square(lane_, i);
+      if constexpr (kAMajor == Major::kK) {
+        const auto pair = *reinterpret_cast<const Vector<float, 2>*>(a + offset_of(row, k));
+        values[i] = pair.elements[0], values[i + 1] = pair.elements[1];
+      } else {
+        const char* span = a + row / A::kSpan * A::kSpanBytes;
+        values[i] = *reinterpret_cast<const float*>(span + offset_of(k, row % A::kSpan));
+        values[i + 1] = *reinterpret_cast<const float*>(span + offset_of(k + 1, row % A::kSpan));
       }
-      parts_[square] = bit_cast<Parts>(split_into_parts(values));
     }
+    parts_ = bit_cast<Parts>(split_into_parts(values, flags_.limit, too_large_));
+    arch::sync_wave();
   }
 
   TILEGEMM_DEVICE void issue(float* fragment, uint32_t stage, int, bool accumulate) const {
@@ -102,7 +98,7 @@ class SplitInstructions {
       TILEGEMM_UNROLL
       for (int square = 0; square < kSquares; ++square, accumulate = true) {
         Layout::template wgmma<0, false, kBMajor == Major::kMN>(
-            fragment, parts_[square][kTerms[term][0]],
+            fragment, parts_[kTerms[term][0]][square],
             b_.descriptor(stage, square, 0, kTerms[term][1]), accumulate);
       }
     }
@@ -112,12 +108,13 @@ class SplitInstructions {
     TILEGEMM_UNROLL
     for (int half = 0; half < 2; ++half) {
       const int row = warp_row_ + row_in_square(lane_, 2 * half);
-      if (is_large_[half] && row < task.rows) flags_.raise(task, task.row + row, 0);
+      if ((too_large_ & 0x33333333u << 2 * half) && row < task.rows)
+        flags_.raise(task, task.row + row, 0);
     }
   }
 
  private:
-  using Parts = Array<Array<uint32_t, 4>, 3>;
+  using Parts = Array<Array<Array<uint32_t, 4>, kSquares>, 3>;
 
   static TILEGEMM_DEVICE uint32_t offset_of(uint32_t line, uint32_t index) {
     return swizzled<128>(line * 128 + index * 4);
@@ -126,8 +123,8 @@ class SplitInstructions {
   const SplitFlags& flags_;
   SharedOperand<Layout, typename Layout::B, kBMajor> b_;
   const int lane_, warp_row_;
-  Parts parts_[kSquares];
-  bool is_large_[2] = {};
+  Parts parts_;
+  uint32_t too_large_ = 0;  // A bit for each value. Pairs of them take turns with the two rows.
 };
 
 }  // namespace tilegemm::detail

@@ -240,12 +240,13 @@ print(torch_tilegemm.explain(*torch.empty(2, 2048, 2048)).tile)
 
 @pytest.mark.gpu
 @pytest.mark.usefixtures("tf32")
-def test_matrix_exp_is_as_exact_as_stock():
+def test_matrix_exp_keeps_float32s_accuracy():
     x = normal((256, 256), "cuda") / 16
-    exact, stock = torch.linalg.matrix_exp(x), torch.linalg.matrix_exp(x.float())
     with enabled(always=True):
         ours = torch.linalg.matrix_exp(x.float())
-    assert (ours - exact).abs().max() <= 2 * (stock - exact).abs().max()
+        torch.set_float32_matmul_precision("highest")
+        assert_same(ours, torch.linalg.matrix_exp(x.float()))
+    assert (ours - torch.linalg.matrix_exp(x)).abs().max() < 256 * 2**-23  # tf32 errs by 2e-3.
 
 
 def test_precision_is_for_routed_products(square):
