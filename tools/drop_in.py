@@ -6,7 +6,6 @@ Needs a GPU and transformers. The models are built from their configs, so nothin
 import argparse
 import contextlib
 import functools
-import itertools
 import random
 import statistics
 import time
@@ -166,18 +165,21 @@ def host() -> Iterator[str]:
                 times.append(time.perf_counter() - start)
         return 1e6 * statistics.median(times)
 
-    for dtype, side in itertools.product((torch.bfloat16, torch.float32), (768, 4096)):
-        a, b = torch.randn(2, side, side, dtype=dtype, device=GPU)
-        torch_tilegemm.report(clear=True)
-        same = [microseconds(options, [(a, b)] * 100) for options in (None, SIDES["enable()"])]
-        fate = "routed" if torch_tilegemm.report().entries[0].routed else "declined"
-        calls = [(a[:rows], b) for rows in range(side - 100, side)]
-        microseconds(None, calls)  # The vendor's own search is left out.
-        first, again = (microseconds({}, calls) for _ in range(2))
-        yield (
-            f"{dtype} {side}: stock {same[0]:.1f} us, {fate} {same[1]:.1f}, "
-            f"a new shape {first - again:.0f} more"
-        )
+    predicted = {"measure": False}
+    for dtype in (torch.bfloat16, torch.float32, torch.float64):
+        a, b = torch.randn(2, 1024, 1024, dtype=dtype, device=GPU)
+        for name, options in (("enable(measure=False)", predicted), ("always", SIDES["always"])):
+            torch_tilegemm.report(clear=True)
+            turns = [microseconds(it, [(a, b)] * 100) for it in (None, options) * 3]
+            fate = "routed" if torch_tilegemm.report().entries[0].routed else "declined"
+            first_row = 800 if options is predicted else 900
+            calls = [(a[:rows], b) for rows in range(first_row, first_row + 100)]
+            microseconds(None, calls)  # The vendor's own search is left out.
+            first, again = (microseconds(options, calls) for _ in range(2))
+            yield (
+                f"{dtype}, {name}: stock {min(turns[::2]):.1f} us, {fate} {min(turns[1::2]):.1f}, "
+                f"a new shape {first - again:.0f} more"
+            )
 
 
 PROGRAMS = {it.__name__: it for it in (host, bert, generate, mlp, experts, muon, measuring)}
