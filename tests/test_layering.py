@@ -18,6 +18,7 @@ PYTHON_LAYERS = [
     "_blocks nn",
     "_rules",
     "_report _routing _verdicts _trials _compare",
+    "_float8",
     "_plans",
     "_ops",
     "_program",

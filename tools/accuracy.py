@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from torch_tilegemm import gemm
+from torch_tilegemm import explain, gemm
 from torch_tilegemm._tools.bench import timing
 
 SIDE = 256
@@ -61,6 +61,29 @@ def print_errors() -> None:
         print(f"| {' | '.join(cells)} |")
 
 
+def print_float8_errors(side: int = 8192) -> None:
+    """Outliers are 1,000 times the other values."""
+    a, b = operands("normal", side, torch.bfloat16, side)
+    assert explain(a, b, precision="float8").quantizes
+    rare = torch.rand(side, device="cuda") < 0.002
+    kinds = {
+        "normal": a,
+        "outliers in 0.2% of the features": torch.where(rare, 1000 * a, a),
+        "outliers in 0.2% of the tokens": torch.where(rare[:, None], 1000 * a, a),
+        "one value of 1e6": a.index_put((torch.tensor([0]),) * 2, a.new_tensor(1e6)),
+        "tokens from 1e-6 to 1": a * 10 ** (-6 * torch.rand_like(a[:, :1])),
+    }
+    print("\n| `a` | bfloat16 | Block scales | One scale a tensor |\n|---|---|---|---|")
+    for name, x in kinds.items():
+        scales = [it.abs().max().float() / 448 for it in (x, b)]
+        narrow = [(it / y).to(torch.float8_e4m3fn) for it, y in zip((x, b), scales, strict=True)]
+        per_tensor = gemm(narrow[0], narrow[1], a_scale=scales[0], b_scale=scales[1])
+        exact = x.double() @ b.double()
+        results = gemm(x, b), gemm(x, b, precision="float8"), per_tensor
+        errors = (((it - exact).norm(dim=1) / exact.norm(dim=1)).mean() for it in results)
+        print(f"| {name} | {' | '.join(f'{error:.1e}' for error in errors)} |")
+
+
 def print_times_on_awkward_data() -> None:
     a, b = operands("normal", 4096, torch.float32, side=4096)
     one_nan = a.clone()
@@ -90,4 +113,5 @@ def print_times_on_awkward_data() -> None:
 
 if __name__ == "__main__":
     print_errors()
+    print_float8_errors()
     print_times_on_awkward_data()

@@ -10,6 +10,7 @@ if not _library.command_needs_no_ops():
     from . import _rules, nn, reference
     from ._blocks import gated_mlp, linear_cross_entropy, mixture_of_experts
     from ._compare import Comparison, compare
+    from ._float8 import quantize
     from ._ops import GEMM_OPS, fused_gemm, gemm, gemm_, grouped_gemm
     from ._plans import Plan, Tile, explain, tiles
     from ._report import Report, report
@@ -37,6 +38,7 @@ __all__ = [
     "linear_cross_entropy",
     "mixture_of_experts",
     "nn",
+    "quantize",
     "reference",
     "report",
     "tiles",

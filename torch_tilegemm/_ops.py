@@ -66,8 +66,10 @@ def gemm(
         alpha: If 0, `a` and `b` are not read.
         beta: The factor of `c`.
         bias: `(N,)`.
-        a_scale: float32; one element, or broadcastable to `(..., M, 1)`.
-        b_scale: float32; one element, or broadcastable to `(..., 1, N)`.
+        a_scale: float32; one element, or broadcastable to `(..., M, 1)`. With float8 operands
+            also `(..., M, ceil(K / 128))`, a scale for each block as `quantize` gives.
+        b_scale: float32; one element, or broadcastable to `(..., 1, N)`. With float8 operands
+            also `(..., ceil(K / 128), N)` or `(..., ceil(K / 128), ceil(N / 128))`.
         activation: "neg", "conj", "abs", "square", "relu", "gelu", "gelu_tanh", "silu", "tanh"
             or "sigmoid". Complex values take only "neg", "conj" and "square". For real
             values it may also be an elementwise function of one tensor, as in `fused_gemm`.
@@ -77,7 +79,8 @@ def gemm(
         out_dtype: By default the operands' type; int32 for int8; bfloat16 for float8 and for
             int8 with a scale.
         precision: For float32: "ieee" (plain FMA), "split" (tensor cores, about as accurate) or
-            "tf32". None follows PyTorch's matmul precision setting.
+            "tf32". None follows PyTorch's matmul precision setting. For 16 bits too: "float8",
+            which rounds the operands to float8, with block scales, where that is faster.
         batch_invariant: A row's bits depend on no other row or matrix of the call.
         tile: Forces a tile from `tiles()`, or a `Plan.plan`.
     """
@@ -200,7 +203,7 @@ def fused_gemm(
     *inputs: Tensor | float,
     offsets: Tensor | None = None,
     a_scale: Tensor | None = None,
-    b_scale: Tensor | None = None,
+    b_scale: Tensor | Sequence[Tensor] | None = None,
     out_dtype: call.OutDtype = None,
     precision: str | None = None,
     batch_invariant: bool = False,
@@ -223,7 +226,8 @@ def fused_gemm(
         offsets: Group ends, for `(T, K) x (G, K, N)` as in `grouped_gemm`. An input `(G, 1, N)`
             is then per group, and a reduction over -2 gives a row for each group.
         a_scale: As in `gemm`.
-        b_scale: As in `gemm`. With `offsets`, it leads with `G`.
+        b_scale: As in `gemm`. With `offsets`, it leads with `G`. Block scales may be a pair,
+            if `b` is one.
         out_dtype: One type, or one for each result. By default, full floating results have
             `gemm`'s type (bfloat16 for 8-bit operands), and reductions that of the arithmetic.
         precision: As in `gemm`.

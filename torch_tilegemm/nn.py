@@ -9,7 +9,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.nn.functional import linear
 
-from . import _routing
+from . import _float8, _routing
 from ._ops import gemm, ops
 from .reference import TRANSFORMS
 
@@ -121,6 +121,11 @@ def _linear(
     if is_refused or not _suits_our_op(input, weight, bias):
         output = linear(input, weight, bias)
         return output if activation is None else TRANSFORMS.get(activation, activation)(output)
+    is_invariant = _routing.is_batch_invariant()
+    if precision == "float8" and activation is None and not is_invariant:
+        quantized = _float8.try_linear(input, weight, bias)
+        if quantized is not None:
+            return quantized
     if not torch.compiler.is_compiling() and _is_cast_once_per_region(weight):
         weight = ops._cast_weight.default(weight)
     return gemm(
@@ -129,7 +134,7 @@ def _linear(
         bias=bias,
         activation=activation,
         precision=precision,
-        batch_invariant=_routing.is_batch_invariant(),
+        batch_invariant=is_invariant,
     )
 
 

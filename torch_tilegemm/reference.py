@@ -1,7 +1,8 @@
 """The specification of the ops: pure PyTorch, computed in float64 and rounded once.
 
 These functions are differentiable and run on any device, slowly. They assume valid arguments, and
-ignore those that only choose a kernel.
+ignore those that only choose a kernel. With `precision="float8"` they round the operands of the
+forward product, which the ops do only where it pays.
 """
 
 import functools
@@ -15,7 +16,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-__all__ = ["TRANSFORMS", "fused_gemm", "gemm", "grouped_gemm"]
+__all__ = ["TRANSFORMS", "fused_gemm", "gemm", "grouped_gemm", "quantize"]
 
 _Transform = str | Callable[[Tensor], Tensor]
 
@@ -53,12 +54,25 @@ def gemm(
     tile: str | None = None,
 ) -> Tensor:
     """What `torch_tilegemm.gemm` computes."""
-    scales = [scale for scale in (a_scale, b_scale) if scale is not None]
-    dtype = out_dtype or _default_dtype(a, b, scaled=bool(scales))
+    dtype = out_dtype or _default_dtype(a, b, scaled=a_scale is not None or b_scale is not None)
     wide = torch.int64 if dtype == torch.int32 else torch.float64
 
     left = _transformed(a_transform, a if a.dim() > 1 else a.unsqueeze(0))
     right = _transformed(b_transform, b if b.dim() > 1 else b.unsqueeze(1))
+    if precision == "float8" and {a.dtype, b.dtype} <= {
+        torch.float16,
+        torch.bfloat16,
+        torch.float32,
+    }:
+        left, right = _in_float8(left, (1, 128)), _in_float8(right, (128, 128))
+    if a.is_floating_point() and a.dtype.itemsize == 1:  # Block scales act before the sum.
+        if a_scale is not None and a_scale.dim() > 0 and a_scale.shape[-1] != 1:
+            left, a_scale = left * _spread_scales(a_scale, left.shape), None
+        if b_scale is not None and b_scale.dim() > 1 and b_scale.shape[-2] != 1:
+            right, b_scale = right * _spread_scales(b_scale, right.shape), None
+        elif b_scale is not None and b_scale.dim() > 1:
+            b_scale = _spread_scales(b_scale, right.shape)
+    scales = [scale for scale in (a_scale, b_scale) if scale is not None]
     if alpha == 0:
         unread = torch.ones((), dtype=torch.bool, device=a.device)
         left, right = left.masked_fill(unread, 0), right.masked_fill(unread, 0)
@@ -99,7 +113,10 @@ def grouped_gemm(
 
     An end is raised to the one before it, and lowered to the length of the axis.
     """
-    product = functools.partial(gemm, activation=activation, out_dtype=out_dtype)
+    precision = precision if b.dim() == 3 else None  # Groups along the sum are never quantised.
+    product = functools.partial(
+        gemm, activation=activation, out_dtype=out_dtype, precision=precision
+    )
     dtype = out_dtype or _default_dtype(a, b, scaled=False)
     length = a.shape[0] if b.dim() == 3 else a.shape[1]
     *groups, rest = _groups(offsets, length)
@@ -121,7 +138,7 @@ def fused_gemm(
     *inputs: Tensor | float,
     offsets: Tensor | None = None,
     a_scale: Tensor | None = None,
-    b_scale: Tensor | None = None,
+    b_scale: Tensor | Sequence[Tensor] | None = None,
     out_dtype: torch.dtype | Sequence[torch.dtype | None] | None = None,
     precision: str | None = None,
     batch_invariant: bool = False,
@@ -130,11 +147,14 @@ def fused_gemm(
     """What `torch_tilegemm.fused_gemm` computes."""
     rights = [b] if isinstance(b, Tensor) else list(b)
     floating = _default_dtype(a, rights[0], scaled=True)
+    b_scales = list(b_scale) if isinstance(b_scale, Sequence) else [b_scale] * len(rights)
     reductions = _Reductions()
 
-    def run(a: Tensor, rights: list[Tensor], a_scale: Any, b_scale: Any, *inputs: Any) -> Any:
-        scales: Any = {"a_scale": a_scale, "b_scale": b_scale}
-        products = [gemm(a, each, **scales, out_dtype=torch.float64) for each in rights]
+    def run(
+        a: Tensor, rights: list[Tensor], b_scales: list[Any], a_scale: Any, *inputs: Any
+    ) -> Any:
+        options: Any = {"a_scale": a_scale, "precision": precision, "out_dtype": torch.float64}
+        products = [gemm(a, x, b_scale=y, **options) for x, y in zip(rights, b_scales, strict=True)]
         wide = [
             x.double() if isinstance(x, Tensor) and x.is_floating_point() else x for x in inputs
         ]
@@ -142,16 +162,20 @@ def fused_gemm(
             return epilogue(*products, *wide)
 
     if offsets is None:
-        returned = run(a, rights, a_scale, b_scale, *inputs)
+        returned = run(a, rights, b_scales, a_scale, *inputs)
         results = _listed(returned)
     else:
-        if b_scale is not None and b_scale.numel() > 1 and b_scale.dim() < 3:
-            b_scale = b_scale.reshape(len(b_scale), 1, -1)
+        b_scales = [
+            x.reshape(len(x), 1, -1) if x is not None and x.numel() > 1 and x.dim() < 3 else x
+            for x in b_scales
+        ]
         *groups, rest = _groups(offsets, len(a))
         parts = []
         for index, rows in [*enumerate(groups), (None, slice(0, 0))]:  # The last gives the forms.
             cut = functools.partial(_of_group, index, rows)
-            part = run(a[rows], [*map(cut, rights)], *map(cut, (a_scale, b_scale, *inputs)))
+            part = run(
+                a[rows], [*map(cut, rights)], [*map(cut, b_scales)], *map(cut, (a_scale, *inputs))
+            )
             parts.append(_listed(returned := part))
         results = _listed(returned)
 
@@ -167,6 +191,35 @@ def fused_gemm(
         usual = torch.promote_types(floating, torch.float32) if dim else usual
         results[index] = _rounded(result, dtype or usual).contiguous()
     return results[0] if isinstance(returned, Tensor) else tuple(results)
+
+
+def quantize(
+    x: Tensor, block: tuple[int, int] = (1, 128), dtype: torch.dtype = torch.float8_e4m3fn
+) -> tuple[Tensor, Tensor]:
+    """What `torch_tilegemm.quantize` computes. Here float32 is part of the rule."""
+    x = x.detach().float()
+    x = x.masked_fill(x.isinf(), math.nan)
+    padding = 0, -x.shape[-1] % block[1], 0, -x.shape[-2] % block[0]
+    sizes = functional.pad(x.abs().nan_to_num(), padding)
+    rows, columns = sizes.shape[-2] // block[0], sizes.shape[-1] // block[1]
+    largest = sizes.reshape(*x.shape[:-2], rows, block[0], columns, block[1]).amax((-3, -1))
+    scales = largest.clamp(min=2.0**-110) / torch.finfo(dtype).max
+    return (x * _spread_scales(scales.reciprocal(), x.shape)).to(dtype), scales
+
+
+def _spread_scales(scales: Tensor, shape: Sequence[int]) -> Tensor:
+    """Repeats each block's scale, so that they broadcast to values of that shape."""
+    scales = torch.atleast_2d(scales)
+    for dim in (-2, -1):
+        if scales.shape[dim] not in (1, shape[dim]):
+            scales = scales.repeat_interleave(128, dim).narrow(dim, 0, shape[dim])
+    return scales
+
+
+def _in_float8(x: Tensor, block: tuple[int, int]) -> Tensor:
+    """The gradient passes straight through the rounding."""
+    values, scales = quantize(x, block)
+    return values.double() * _spread_scales(scales, x.shape) + (x - x.detach())
 
 
 class _Reductions(TorchFunctionMode):

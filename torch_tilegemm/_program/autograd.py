@@ -32,6 +32,7 @@ class _Call(NamedTuple):
     numbers: Sequence[float]
     precision: str | None
     batch_invariant: bool
+    scales: Sequence[Tensor | None]
     shape: Sequence[int]
     operands: list[_Form]
     inputs: list[_Form]
@@ -49,6 +50,7 @@ def run_differentiably(
     precision: str | None = None,
     batch_invariant: bool = False,
     tile: str | None = None,
+    *scales: Tensor | None,
 ) -> list[Tensor]:
     graph, operands = parse(program), [] if a is None else [a, *b]
     for x in (*operands, *inputs):
@@ -66,7 +68,7 @@ def run_differentiably(
     )
     forms = [*map(_form, operands)], [*map(_form, inputs)]
     forward = plan_forward(program, targets, dtype)
-    call = _Call(forward, numbers, precision, batch_invariant, shape, *forms, targets)
+    call = _Call(forward, numbers, precision, batch_invariant, scales, shape, *forms, targets)
     results = _FusedGemm.apply(call, tile, offsets, *operands, *inputs)  # type: ignore[no-untyped-call]
     return [x.to(dtype_of(result.dtype)) for result, x in zip(graph.results, results, strict=False)]
 
@@ -78,7 +80,7 @@ class _FusedGemm(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         forward, count = call.forward, len(call.operands)
         a, b, inputs = tensors[0] if count else None, tensors[1:count], tensors[count:]
-        options = offsets, call.precision, call.batch_invariant, tile
+        options = offsets, call.precision, call.batch_invariant, tile, *call.scales
         results = ops._fused_gemm.default(a, b, forward.graph.text, inputs, call.numbers, *options)
 
         needs = ctx.needs_input_grad[3 : 3 + count]
@@ -167,10 +169,13 @@ class _Backward:
         else:
             a, b = None, []
             tensors.append(like.new_empty((), dtype=self._arithmetic).expand(call.shape))
-        options = call.numbers, self._offsets, call.precision, call.batch_invariant
+        scales = call.scales if graph.products else ()
+        options = call.numbers, self._offsets, call.precision, call.batch_invariant, None
         if not graph.fits_slots:
-            return run_unfused(a, b, graph, tensors, *options)
-        results: list[Tensor] = ops._fused_gemm.default(a, b, graph.text, tensors, *options)
+            return run_unfused(a, b, graph, tensors, *options, *scales)
+        results: list[Tensor] = ops._fused_gemm.default(
+            a, b, graph.text, tensors, *options, *scales
+        )
         return results
 
     def _of_operand(self, index: int, products: dict[int, Tensor]) -> Tensor | None:

@@ -11,6 +11,7 @@ from torch import Tensor
 from .evaluate import choices, evaluate
 from .gradient import pull_back
 from .graph import MAX_NUMBERS, MAX_TENSORS, dtype_of, parse
+from .scales import sort_scales
 from .table import NARROW_FLOATS, TYPES
 from .trace import Kind, Program, Signature, program_of
 
@@ -36,7 +37,7 @@ class Call(NamedTuple):
     numbers: list[float]
     options: tuple[Any, ...]
     given: tuple[Sequence[str], tuple[Any, ...]]
-    """The names of the caller's inputs; then those inputs and both scales."""
+    """The names of the caller's inputs; then those inputs, and the scales that became inputs."""
     added_dims: int = 0
     """How many leading dimensions of size 1 the op's results have, and the caller's don't."""
 
@@ -62,7 +63,7 @@ def lower(
     inputs: Sequence[Input],
     offsets: Tensor | None = None,
     a_scale: Tensor | None = None,
-    b_scale: Tensor | None = None,
+    b_scale: Tensor | Sequence[Tensor] | None = None,
     out_dtype: OutDtype = None,
     precision: str | None = None,
     batch_invariant: bool = False,
@@ -77,7 +78,7 @@ def lower(
     if len(inputs) > MAX_INPUTS:
         raise RuntimeError(f"fused_gemm has {len(inputs)} inputs, but takes at most {MAX_INPUTS}")
     is_transform, grouped = formula_names is not None, offsets is not None
-    given = formula_names or _INPUT_NAMES, (*inputs, a_scale, b_scale)
+    given: Any = formula_names or _INPUT_NAMES, (*inputs, None, None)
     a, rights = _operands(a, b)
     if torch._C._is_any_autocast_enabled() and not is_transform:
         a, rights = autocast(a), [autocast(each) for each in rights]
@@ -93,7 +94,7 @@ def lower(
 
     if min(ranks) < 2:  # Such a product is too small to gain from fusing, and lacks an axis.
         keywords = {"out_dtype": arithmetic, "tile": tile, **choices(precision, batch_invariant)}
-        products = _products(a, rights, a_scale=a_scale, b_scale=b_scale, **keywords)
+        products = _products(a, rights, b_scale, a_scale=a_scale, **keywords)
         signature = Signature(*common, rank=products[0].dim(), products_are_stored=True)
         program = program_of(epilogue, signature, numbers)
         _check_shapes(program, tensors, _tensor_names(*given), products[0].shape)
@@ -101,12 +102,16 @@ def lower(
         matrices = [x[(None,) * added] for x in tensors + products]
         return Call(None, [], program, matrices, sent, (None, None, batch_invariant), given, added)
 
-    scales = [] if a_scale is None and b_scale is None else _scales(a_scale, b_scale, grouped)
+    options: tuple[Any, ...] = offsets, precision, batch_invariant, tile
+    scales: list[Tensor] = []
+    if a_scale is not None or b_scale is not None:
+        plain, blocks = sort_scales(a, rights, a_scale, b_scale, grouped)
+        scales, options = [x for x in plain if x is not None], options + blocks
+        given = given[0], (*inputs, *plain)
     program = program_of(epilogue, Signature(*common, max(ranks), len(scales)), numbers)
     if program.shaped_by:
         shape = product_shape(a, rights[0], grouped)
         _check_shapes(program, tensors, _tensor_names(*given), shape, grouped)
-    options = offsets, precision, batch_invariant, tile
     return Call(a, rights, program, tensors + scales, sent, options, given)
 
 
@@ -263,31 +268,13 @@ def _tensor_names(names: Sequence[str], given: Sequence[Any]) -> list[str]:
     return [label for label, x in zip(labels, given, strict=True) if isinstance(x, Tensor)]
 
 
-def _scales(a_scale: Tensor | None, b_scale: Tensor | None, grouped: bool) -> list[Tensor]:
-    checked = []
-    for name, scale, dim in (("a_scale", a_scale, -1), ("b_scale", b_scale, -2)):
-        if scale is None:
-            continue
-        if not isinstance(scale, Tensor) or scale.dtype != torch.float32:
-            found = scale.dtype if isinstance(scale, Tensor) else type(scale).__name__
-            raise RuntimeError(f"{name} is {found}, but must be a float32 tensor")
-        if scale.numel() == 1:
-            scale = scale.reshape(())
-        elif grouped and name == "b_scale" and scale.dim() < 3:  # It leads with G.
-            scale = scale.reshape(scale.shape[0], 1, scale.shape[-1] if scale.dim() == 2 else 1)
-        elif scale.dim() >= -dim and scale.shape[dim] != 1:
-            form = "(..., M, 1)" if name == "a_scale" else "(..., 1, N)"
-            raise RuntimeError(f"{name} is {tuple(scale.shape)}, but must broadcast to {form}")
-        checked.append(scale)
-    return checked
-
-
-def _products(a: Tensor, rights: list[Tensor], **keywords: Any) -> list[Tensor]:
+def _products(a: Tensor, rights: list[Tensor], b_scale: Any, **keywords: Any) -> list[Tensor]:
     if rights[0].shape != rights[-1].shape or rights[0].dtype != rights[-1].dtype:
         found = " and ".join([f"{tuple(each.shape)} {each.dtype}" for each in rights])
         raise RuntimeError(f"b holds {found}, but a pair must have one shape and type")
     with torch.autocast("cuda" if a.is_cuda else "cpu", enabled=False):
-        return [ops.gemm(a, each, **keywords) for each in rights]
+        scales = b_scale if isinstance(b_scale, (tuple, list)) else [b_scale] * len(rights)
+        return [ops.gemm(a, x, b_scale=y, **keywords) for x, y in zip(rights, scales, strict=True)]
 
 
 def _check_shapes(

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..reference import _spread_scales
 from .graph import ARGUMENTS, Graph, Node, Result, dtype_of, parse
 from .isolation import never_compiled
 from .table import OPERATIONS
@@ -86,15 +87,22 @@ def run_unfused(
     precision: str | None = None,
     batch_invariant: bool = False,
     tile: str | None = None,
+    *scales: Tensor | None,
 ) -> list[Tensor]:
     """`_fused_gemm`, for arguments that have passed its checks."""
     graph = parse(program) if isinstance(program, str) else program
-    options = {"out_dtype": dtype_of(graph.arithmetic)} | choices(precision, batch_invariant)
+    options = {"out_dtype": dtype_of(graph.arithmetic), "tile": tile}
+    options |= choices(precision, batch_invariant)
+    a_scale, b_scales = (*scales, None)[0], (*scales[1:], None, None)
     with torch._C._DisableAutocast():
         if offsets is None:
-            products = [ops.gemm(a, each, **options, tile=tile) for each in b]
+            pairs = zip(b, b_scales, strict=False)
+            products = [ops.gemm(a, x, a_scale=a_scale, b_scale=y, **options) for x, y in pairs]
         else:
-            products = [ops.grouped_gemm(a, each, offsets, **options) for each in b]
+            products = [
+                ops.grouped_gemm(*_scaled(a, x, a_scale, y), offsets, **options)
+                for x, y in zip(b, b_scales, strict=False)
+            ]
         shaped = products or [x for x in inputs if offsets is None or x.dim() < 3]
         like = torch.broadcast_tensors(*shaped)[0]
         groups = None if offsets is None else Groups(offsets, like.shape[0])
@@ -112,6 +120,14 @@ def run_unfused(
             _finished(result, value.expand(like.shape), groups)
             for result, value in zip(graph.results, values, strict=True)
         ]
+
+
+def _scaled(a: Any, b: Tensor, a_scale: Tensor | None, b_scale: Tensor | None) -> list[Tensor]:
+    """`grouped_gemm` takes no block scales, so they are multiplied into its operands."""
+    if a_scale is None and b_scale is None:
+        return [a, b]
+    pairs = (a, a_scale), (b, b_scale)
+    return [x.float() if y is None else x.float() * _spread_scales(y, x.shape) for x, y in pairs]
 
 
 def choices(precision: str | None, batch_invariant: bool) -> dict[str, Any]:

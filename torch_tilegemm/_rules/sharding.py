@@ -15,6 +15,7 @@ from torch.distributed.tensor._op_schema import OpSchema, OpStrategy, RuntimeSch
 from torch.distributed.tensor._ops.utils import expand_to_full_mesh_op_strategy
 
 from .._ops import FORMULA_OPS
+from .._program.scales import shares_columns
 from .arguments import named
 
 Labels = Sequence[str | None]  # None for a dimension that can't be sharded.
@@ -37,13 +38,15 @@ def _strategy(op: OpOverload, schema: OpSchema) -> OpStrategy:
         name: value.shape for name, value in arguments.items() if isinstance(value, OpStrategy)
     }
     result, inputs = _grouped_labels(shapes) if "offsets" in shapes else _dense_labels(shapes)
+    if "b_scale" in shapes and shares_columns(shapes["b_scale"], shapes["b"]):
+        result = [None if label == "n" else label for label in result]  # A cut could split a block.
     outputs = len(op._schema.returns)
 
     choices: list[list[Placement | None]] = [[Replicate()] * (outputs + len(shapes))]
     for label in filter(None, result):
         placements = [_placement(label, inputs[name]) for name in shapes]
         choices.append([*[_placement(label, result)] * outputs, *placements])
-    if _may_split_depth(arguments):
+    if _may_split_depth(arguments) and not _has_blocks_along_depth(shapes):
         # As partial values, c and the bias are added once and not once per rank.
         placements = [
             Partial() if name in ("c", "bias") else _placement("k", inputs[name]) for name in shapes
@@ -66,6 +69,11 @@ def _may_split_depth(arguments: dict[str, Any]) -> bool:
     terms = [arguments[name] for name in ("c", "bias") if arguments.get(name) is not None]
     dtypes: list[torch.dtype] = [term.strategies[0].output_spec.tensor_meta.dtype for term in terms]
     return all(dtype.is_floating_point or dtype.is_complex for dtype in dtypes)
+
+
+def _has_blocks_along_depth(shapes: dict[str, Sequence[int]]) -> bool:
+    a_scale, b_scale = (1, *shapes.get("a_scale", ())), (1, 1, *shapes.get("b_scale", ()))
+    return a_scale[-1] != 1 or b_scale[-2] != 1
 
 
 def _dense_labels(shapes: dict[str, Sequence[int]]) -> tuple[Labels, dict[str, Labels]]:
