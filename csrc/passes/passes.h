@@ -7,7 +7,7 @@
 #include "kernels/params.h"
 #include "launch/formula.h"
 #include "launch/runtime.h"
-#include "plan/problem.h"
+#include "passes/jobs.h"
 
 namespace tilegemm::detail {
 

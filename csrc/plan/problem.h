@@ -6,6 +6,7 @@
 
 #include "kernels/params.h"
 #include "launch/program.h"
+#include "passes/jobs.h"
 
 namespace tilegemm::detail {
 
@@ -15,29 +16,6 @@ enum class Precision : uint8_t {
   kSplit,
   kTf32,
   kFloat8,  // For 16-bit operands too. Where that would not pay, it is kFull.
-};
-
-inline constexpr int kScaleBlockBits = 7;
-static_assert(1 << kScaleBlockBits == kScaleBlock);
-
-// A block's scale is its largest finite magnitude, or this if that is less, over the type's largest
-// value. Its elements are multiplied by the scale's reciprocal, and both are normal numbers.
-inline constexpr float kLeastBlockMagnitude = 0x1p-110f;
-constexpr float largest_float8(DType type) { return type == DType::kFloat8E4M3 ? 448 : 57344; }
-
-// Float8 values, lines by K and contiguous along K, and their scales.
-struct QuantizedForm {
-  Matrix values;  // Without data, the form is not wanted.
-  BlockScales scales;
-};
-
-// The lines of one form are the source's rows, and those of the other its columns.
-struct Quantize {
-  Matrix source;
-  int64_t rows = 0;
-  int64_t columns = 0;
-  Batch batch;
-  QuantizedForm rows_form, columns_form;
 };
 
 // One product.
@@ -61,17 +39,6 @@ struct Problem {
   Precision precision = Precision::kFull;
   bool batch_invariant = false;
   std::string_view forced;  // Empty, a tile's name, or an Explanation's `plan`.
-};
-
-// Copies each token to the rows of the experts that it chose, or `collects` the sum of those rows.
-struct TokenMove {
-  Matrix tokens;                           // count x width
-  Matrix rows;                             // (count * choices) x width, of the same type
-  const int64_t* row_of_choice = nullptr;  // count x choices. A row out of range is skipped.
-  int64_t count = 0;
-  int64_t choices = 0;
-  int64_t width = 0;
-  bool collects = false;
 };
 
 }  // namespace tilegemm::detail
