@@ -1,14 +1,17 @@
-"""Times training steps of unmodified Hugging Face models, with and without enable().
+"""Training steps of unmodified Hugging Face models: stock, under enable(), and after patch().
 
     pip install transformers
-    python examples/hugging_face.py [gpt2-bf16 gpt2-fp32 llama-bf16] [--report]
+    python examples/hugging_face.py [llama-1b qwen3-moe gpt2-bf16 gpt2-fp32 llama-bf16] [--compile]
 
-The models are built from their configs, so nothing is downloaded. Exits with 1 if a gradient
-differs from stock PyTorch's by more than rounding explains.
+The models are built from their configs, so nothing is downloaded. Memory is a step's peak, above
+the weights and the optimizer's state. Exits with 1 if a gradient differs from stock PyTorch's by
+more than rounding explains.
 """
 
 import argparse
 import contextlib
+import copy
+import functools
 import statistics
 import sys
 import time
@@ -17,121 +20,156 @@ from dataclasses import dataclass
 
 import torch
 import transformers
+from transformers import GPT2Config, LlamaConfig, PretrainedConfig, Qwen3MoeConfig
 
 import torch_tilegemm
 
 
 @dataclass(frozen=True)
 class Workload:
-    config: Callable[[], transformers.PretrainedConfig]
-    autocast: bool
-
-    @property
-    def tolerance(self) -> float:
-        """For a gradient's relative error in norm, after the roundings of a dozen layers."""
-        return 2**-5 if self.autocast else 2**-13
-
-
-def llama_with_4_layers_of_the_8b_size() -> transformers.PretrainedConfig:
-    return transformers.LlamaConfig(
-        num_hidden_layers=4, hidden_size=4096, intermediate_size=14336, num_key_value_heads=8
-    )
+    config: Callable[[], PretrainedConfig]
+    tolerance: float  # For a gradient's relative error in norm.
+    weights: torch.dtype = torch.float32  # Only float32 weights also get a step of AdamW.
+    autocast: bool = False
+    batch: int = 8
+    length: int = 1024
 
 
-def tiny_gpt2() -> transformers.PretrainedConfig:
-    return transformers.GPT2Config(n_layer=1, n_embd=32, n_head=2)
+def four_layers(config: type, width: int, **sizes: int) -> Callable[[], PretrainedConfig]:
+    return functools.partial(config, num_hidden_layers=4, hidden_size=width, **sizes)
 
+
+LLAMA_8B = four_layers(LlamaConfig, 4096, intermediate_size=14336, num_key_value_heads=8)
+LLAMA_1B = four_layers(
+    LlamaConfig,
+    2048,
+    intermediate_size=8192,
+    num_key_value_heads=8,
+    vocab_size=128256,
+    tie_word_embeddings=True,
+)
+QWEN3_30B = four_layers(Qwen3MoeConfig, 2048, head_dim=128, vocab_size=32000)
+TINY = four_layers(LlamaConfig, 32, intermediate_size=64, num_attention_heads=2, vocab_size=99)
 
 WORKLOADS = {
-    "gpt2-bf16": Workload(transformers.GPT2Config, autocast=True),
-    "gpt2-fp32": Workload(transformers.GPT2Config, autocast=False),
-    "llama-bf16": Workload(llama_with_4_layers_of_the_8b_size, autocast=True),
-    "tiny": Workload(tiny_gpt2, autocast=False),
+    "llama-1b": Workload(LLAMA_1B, 2**-5, torch.bfloat16, batch=4, length=2048),
+    # Here one rounding can send a token to another expert.
+    "qwen3-moe": Workload(QWEN3_30B, 2**-2, torch.bfloat16, batch=4, length=2048),
+    "gpt2-bf16": Workload(GPT2Config, 2**-5, autocast=True),
+    "gpt2-fp32": Workload(GPT2Config, 2**-13),
+    "llama-bf16": Workload(LLAMA_8B, 2**-5, autocast=True),
+    "tiny": Workload(TINY, 2**-13, length=16),
 }
 
 
-class Trainer:
-    def __init__(self, workload: Workload, batch: int, length: int, device: torch.device) -> None:
+class Contest:
+    """Three ways to train one set of weights."""
+
+    def __init__(self, workload: Workload, args: argparse.Namespace, device: torch.device) -> None:
         config = workload.config()
         config.use_cache = False
+        shape = args.batch or workload.batch, args.length or workload.length
         with device:
-            self.model = transformers.AutoModelForCausalLM.from_config(config).train()
-            self.tokens = torch.randint(config.vocab_size, (batch, length))
-        self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-5, fused=True)
+            stock = transformers.AutoModelForCausalLM.from_config(config, dtype=workload.weights)
+            self.tokens = torch.randint(config.vocab_size, shape)
+        self.parameters = list(stock.train().parameters())
+        twin = copy.deepcopy(stock, {id(it): it for it in self.parameters})
+        patched = torch_tilegemm.patch(twin, verbose=args.report)
+        if args.compile:
+            stock, patched = torch.compile(stock), torch.compile(patched)
+        self.sides = {
+            "stock": (stock, contextlib.nullcontext),
+            "enable()": (stock, functools.partial(torch_tilegemm.enabled, args.always)),
+            "patch()": (patched, contextlib.nullcontext),
+        }
         self.autocast = torch.autocast(device.type, torch.bfloat16, enabled=workload.autocast)
+        self.optimizer = torch.optim.AdamW(self.parameters, lr=1e-5, fused=True)
+        self.optimizes = workload.weights == torch.float32
 
-    def gradients(self) -> list[torch.Tensor]:
-        torch.manual_seed(0)  # For the same dropout masks.
+    def gradients(self, side: str) -> list[torch.Tensor]:
+        model, context = self.sides[side]
         self.optimizer.zero_grad()
-        with self.autocast:
-            loss = self.model(self.tokens, labels=self.tokens).loss
-        loss.backward()
-        return [parameter.grad for parameter in self.model.parameters()]
+        with context():
+            with self.autocast:
+                loss = model(self.tokens, labels=self.tokens).loss
+            loss.backward()
+        return [parameter.grad for parameter in self.parameters]
 
-    def seconds_per_step(self, steps: int) -> float:
+    def worst_errors(self) -> dict[str, float]:
+        def seeded(side: str) -> list[torch.Tensor]:
+            torch.manual_seed(0)  # For the same dropout masks.
+            return self.gradients(side)
+
+        stock, worst = seeded("stock"), {}
+        for side in self.sides:
+            errors = [torch.dist(x, y) / y.norm() for x, y in zip(seeded(side), stock, strict=True)]
+            worst[side] = torch.stack(errors).max().item()
+        return worst
+
+    def seconds_per_step(self, side: str, steps: int) -> float:
         synchronize = torch.get_device_module(self.tokens.device).synchronize
         synchronize()
         start = time.perf_counter()
         for _ in range(steps):
-            self.gradients()
-            self.optimizer.step()
+            self.gradients(side)
+            if self.optimizes:
+                self.optimizer.step()
         synchronize()
         return (time.perf_counter() - start) / steps
 
+    def median_seconds(self, rounds: int) -> dict[str, float]:
+        """The sides take turns, so that all meet the same clocks and temperature."""
+        self.seconds_per_step("stock", 1)  # Allocates the optimizer's state.
+        turns = [[self.seconds_per_step(side, 2) for side in self.sides] for _ in range(rounds)]
+        return dict(zip(self.sides, map(statistics.median, zip(*turns, strict=True)), strict=True))
 
-def worst_gradient_error(trainer: Trainer, always: bool) -> float:
-    stock = trainer.gradients()
-    with torch_tilegemm.enabled(always):
-        ours = trainer.gradients()
-    errors = [torch.dist(x, y) / y.norm() for x, y in zip(ours, stock, strict=True)]
-    return torch.stack(errors).max().item()
+    def peak_bytes(self, side: str) -> int:
+        if not self.tokens.is_cuda:
+            return 0
+        self.optimizer.zero_grad()
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        self.gradients(side)
+        return torch.cuda.max_memory_allocated() - before
 
 
-def step_times(trainer: Trainer, always: bool, rounds: int) -> tuple[float, float]:
-    """Stock and ours. They take turns, so that both meet the same clocks and temperature."""
-    trainer.seconds_per_step(1)  # Allocates the optimizer's state.
-    times: dict[bool, list[float]] = {False: [], True: []}
-    for _ in range(rounds):
-        for routed, samples in times.items():
-            with torch_tilegemm.enabled(always) if routed else contextlib.nullcontext():
-                samples.append(trainer.seconds_per_step(2))
-    return statistics.median(times[False]), statistics.median(times[True])
+def run(name: str, args: argparse.Namespace, device: torch.device) -> bool:
+    contest = Contest(WORKLOADS[name], args, device)
+    errors = contest.worst_errors()
+    if args.report:
+        print(f"\n{torch_tilegemm.report()}\n")
+    seconds = contest.median_seconds(args.rounds)
+    for side, error in errors.items():
+        speed = f"{1e3 * seconds[side]:8.1f}{seconds['stock'] / seconds[side]:9.2f}x"
+        row = f"{name:12}{side:10}{speed}{contest.peak_bytes(side) >> 20:10}{error:16.1e}"
+        print(row if error <= WORKLOADS[name].tolerance else f"{row}  TOO LARGE", flush=True)
+    torch_tilegemm.report(clear=True)
+    return all(error <= WORKLOADS[name].tolerance for error in errors.values())
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("models", nargs="*", help=f"any of {', '.join(WORKLOADS)}")
-    parser.add_argument("--batch", type=int, default=8)
-    parser.add_argument("--length", type=int, default=1024, help="tokens in a sequence")
+    parser.add_argument("--batch", type=int)
+    parser.add_argument("--length", type=int, help="tokens in a sequence")
     parser.add_argument("--rounds", type=int, default=7, help="turns of two steps for each side")
     parser.add_argument("--always", action="store_true", help="route every product")
-    parser.add_argument("--report", action="store_true", help="show where each shape ran")
+    parser.add_argument("--compile", action="store_true", help="run each side under torch.compile")
+    parser.add_argument("--report", action="store_true", help="show what was patched and routed")
     args = parser.parse_args()
     if unknown := set(args.models) - set(WORKLOADS):
         parser.error(f"no model is named {unknown.pop()}; choose from {', '.join(WORKLOADS)}")
     if not torch.cuda.is_available() and not args.models:
-        parser.error("there is no GPU; `tiny --length 16` tries the script on the CPU")
+        parser.error("there is no GPU; `tiny` tries the script on the CPU")
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     transformers.logging.set_verbosity_error()
 
-    place = torch.cuda.get_device_name() if device.type == "cuda" else "CPU: nothing is routed"
+    place = torch.cuda.get_device_name() if device.type == "cuda" else "CPU: no kernel of ours runs"
     print(f"{place}; torch {torch.__version__}, transformers {transformers.__version__}")
-    print(f"{'model':12}{'stock ms':>10}{'enabled ms':>12}{'speed-up':>10}{'gradient error':>16}")
-    all_agree = True
-    for name in args.models or [name for name in WORKLOADS if name != "tiny"]:
-        trainer = Trainer(WORKLOADS[name], args.batch, args.length, device)
-        error = worst_gradient_error(trainer, args.always)
-        report = torch_tilegemm.report()
-        stock, ours = step_times(trainer, args.always, args.rounds)
-        agrees = error <= WORKLOADS[name].tolerance
-        all_agree &= agrees
-        row = f"{name:12}{1e3 * stock:10.1f}{1e3 * ours:12.1f}{stock / ours:9.2f}x{error:16.1e}"
-        print(row if agrees else f"{row}  TOO LARGE", flush=True)
-        if args.report:
-            print(f"\n{report}\n")
-        torch_tilegemm.report(clear=True)
-        del trainer
-    return 0 if all_agree else 1
+    print(f"{'model':22}{'ms':>8}{'speed-up':>10}{'peak MiB':>10}{'gradient error':>16}")
+    names = args.models or [name for name in WORKLOADS if name != "tiny"]
+    agreements = [run(name, args, device) for name in names]
+    return 0 if all(agreements) else 1
 
 
 if __name__ == "__main__":

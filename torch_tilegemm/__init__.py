@@ -8,7 +8,7 @@ from ._version import __version__ as __version__
 
 if not _library.command_needs_no_ops():
     from . import _rules, nn, reference
-    from ._blocks import gated_mlp, linear_cross_entropy, mixture_of_experts
+    from ._blocks import gated_mlp, linear_cross_entropy, mixture_of_experts, patch, unpatch
     from ._compare import Comparison, compare
     from ._float8 import quantize
     from ._ops import GEMM_OPS, fused_gemm, gemm, gemm_, grouped_gemm
@@ -38,10 +38,12 @@ __all__ = [
     "linear_cross_entropy",
     "mixture_of_experts",
     "nn",
+    "patch",
     "quantize",
     "reference",
     "report",
     "tiles",
+    "unpatch",
 ]
 
 

@@ -47,6 +47,6 @@ def test_accumulating_in_float32_is_far_more_exact(device, capsys):
 
 @pytest.mark.release
 def test_hugging_face_example():
-    command = [sys.executable, ROOT / "examples/hugging_face.py", "tiny", "--length=16", "--always"]
+    command = [sys.executable, ROOT / "examples/hugging_face.py", "tiny", "--always"]
     output = subprocess.run(command, check=True, capture_output=True, text=True).stdout
     assert output.splitlines()[-1].startswith("tiny")

@@ -34,7 +34,7 @@ def test_a_function_compiles(block, device, compiler):
 @both
 @pytest.mark.parametrize("name", ["activation", "precision"])
 def test_unknown_names(block, name):
-    with pytest.raises(ValueError, match=f"{name} is 'fast', but must be"):
+    with pytest.raises((ValueError, RuntimeError), match=f"{name} is 'fast', but must be"):
         block.ours(**block.arguments(), **{name: "fast"})
 
 

@@ -6,7 +6,6 @@ from torch import Tensor
 HALF_TYPES = (torch.float16, torch.bfloat16)
 FLOATING_TYPES = (*HALF_TYPES, torch.float32, torch.float64)
 INDEX_TYPES = (torch.int32, torch.int64)
-PRECISIONS = (None, "ieee", "split", "tf32")
 
 
 def product_type(operand: Tensor) -> torch.dtype:
@@ -50,11 +49,6 @@ def check_shape(name: str, tensor: Tensor, *wanted: int | str) -> None:
     ):
         sizes = ", ".join(map(str, wanted)) + "," * (len(wanted) == 1)
         raise ValueError(f"{name} has shape {tuple(tensor.shape)}, but must have shape ({sizes})")
-
-
-def check_precision(precision: str | None) -> None:
-    if precision not in PRECISIONS:
-        raise ValueError(f"precision is {precision!r}, but must be one of {PRECISIONS}")
 
 
 def as_rows(input: Tensor) -> Tensor:

@@ -15,7 +15,6 @@ from .arguments import (
     FLOATING_TYPES,
     INDEX_TYPES,
     check_operands,
-    check_precision,
     check_shape,
     check_tensor,
     wide_type,
@@ -62,7 +61,6 @@ def mixture_of_experts(
     check_shape("gate_up_weight", gate_up_weight, experts, 2 * inner, width)
     check_shape("top_k_index", top_k_index, input.shape[0], "k")
     check_shape("top_k_weights", top_k_weights, *top_k_index.shape)
-    check_precision(precision)
     x, gate_up, down = (it.to(dtype) for it in (input, gate_up_weight, down_weight))
     shares = top_k_weights.to(wide_type(dtype))
     return _experts(x, gate_up, down, shares, top_k_index, gating.describe(activation), precision)

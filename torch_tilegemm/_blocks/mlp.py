@@ -10,7 +10,7 @@ from .._ops import gemm
 from .._program import run_into
 from .._routing import is_batch_invariant
 from . import gating
-from .arguments import as_rows, check_operands, check_precision, check_shape, wide_type
+from .arguments import as_rows, check_operands, check_shape, wide_type
 from .registration import (
     allocate_if,
     apply,
@@ -46,7 +46,6 @@ def gated_mlp(
     check_shape("gate_weight", gate_weight, "I", input.shape[-1])
     check_shape("up_weight", up_weight, *gate_weight.shape)
     check_shape("down_weight", down_weight, "O", gate_weight.shape[0])
-    check_precision(precision)
     x, gate, up, down = (it.to(dtype) for it in (as_rows(input), *weights.values()))
     output = _gated_mlp(x, gate, up, down, gating.describe(activation), precision)
     return output.view(*input.shape[:-1], down_weight.shape[0])

@@ -1,0 +1,78 @@
+"""Tiny random models of the families that `patch` knows, and a way to compare two of them."""
+
+import contextlib
+import copy
+from collections import Counter
+
+import pytest
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from torch_tilegemm import patch
+
+transformers = pytest.importorskip("transformers")
+
+WORDS = 67
+_SIZES = {
+    "vocab_size": WORDS,
+    "hidden_size": 16,
+    "intermediate_size": 24,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 8,
+    "initializer_range": 0.3,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+_OPS = {
+    "tilegemm::_gated_mlp": "mlp",
+    "tilegemm::_experts": "experts",
+    "tilegemm::_linear_cross_entropy": "loss",
+}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
+
+
+def build(family="llama", **options):
+    config = transformers.AutoConfig.for_model(family, **_SIZES | options)
+    return transformers.AutoModelForCausalLM.from_config(config).train()
+
+
+def twins(model, **options):
+    """The model patched, and a stock copy."""
+    stock = copy.deepcopy(model)
+    return patch(model, verbose=False, **options), stock
+
+
+def batch(device="cpu", length=9):
+    tokens = torch.randint(3, WORDS, (2, length), device=device)
+    return {"input_ids": tokens, "labels": tokens.masked_fill(tokens % 4 == 0, -100)}
+
+
+@contextlib.contextmanager
+def uses(**wanted):
+    """Asserts how often each block ran. The profiler, unlike a hook, changes nothing."""
+    with profile(activities=[ProfilerActivity.CPU]) as profiler:
+        yield
+    names = (event.name() for event in profiler.profiler.kineto_results.events())
+    assert Counter(_OPS[name] for name in names if name in _OPS) == Counter(wanted)
+
+
+def step(model, inputs):
+    torch.manual_seed(0)
+    model.zero_grad()
+    loss = model(**inputs).loss
+    loss.backward()
+    return [loss.detach(), *(it.grad for it in model.parameters())]
+
+
+def assert_close(ours, stock):
+    torch.testing.assert_close(ours, stock, rtol=1e-4, atol=1e-5)
+
+
+def assert_same_step(model, stock, inputs=None, **wanted):
+    inputs = inputs or batch(model.device)
+    with uses(**wanted):
+        ours = step(model, inputs)
+    assert_close(ours, step(stock, inputs))
