@@ -41,4 +41,16 @@ struct TokenMove {
   bool collects = false;
 };
 
+// Adds each token, times its factor, to the row that its key names. A key out of range is skipped.
+struct TokenSum {
+  Matrix tokens;                   // count x width
+  Matrix rows;                     // row_count x width, of the tokens' sum type
+  const void* factors = nullptr;   // For each token, of that type too.
+  const int64_t* order = nullptr;  // The tokens' numbers, sorted by key.
+  const int32_t* sorted_keys = nullptr;
+  int64_t count = 0;
+  int64_t row_count = 0;
+  int64_t width = 0;
+};
+
 }  // namespace tilegemm::detail

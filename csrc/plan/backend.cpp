@@ -104,6 +104,10 @@ class KernelLibrary final : public Backend {
     execute(problem, decision.plan, *decision.device, stream, scratch);
   }
 
+  void add_tokens(const TokenSum& sum, const Stream& stream) const override {
+    launch_token_sum(sum, stream);
+  }
+
   void move_tokens(const TokenMove& move, const Stream& stream) const override {
     launch_token_move(move, stream);
   }

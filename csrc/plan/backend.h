@@ -72,6 +72,7 @@ class Backend {
   virtual void quantize(const Quantize&, const Stream&) const = 0;
   virtual Explanation explain(const Problem&, int device) const = 0;
   virtual void move_tokens(const TokenMove&, const Stream&) const = 0;
+  virtual void add_tokens(const TokenSum&, const Stream&) const = 0;
 
   // The plans worth timing: the cost model's choice, and then the predicted best.
   virtual std::vector<Explanation> candidates(const Problem&, int device) const = 0;

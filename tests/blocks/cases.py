@@ -21,7 +21,7 @@ def stock_experts(input, gate_up_weight, down_weight, top_k_index, top_k_weights
         shares = (top_k_weights * (top_k_index == expert)).sum(-1, keepdim=True)
         output = stock_mlp(input, *gate_up.tensor_split(2), down, **options)
         parts.append((output * shares).to(output.dtype))
-    return torch.stack(parts).sum(0)
+    return torch.stack(parts).sum(0, dtype=parts[0].dtype)
 
 
 def stock_loss(input, linear_weight, target, linear_bias=None, softcap=None, z_loss=0, **options):

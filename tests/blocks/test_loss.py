@@ -99,11 +99,28 @@ def test_confident_tokens_keep_their_gradients(device, reduction):
     assert max(errors(outcome(linear_cross_entropy, arguments), exact).values()) < 1e-4
 
 
-def test_the_best_case_of_stock(device):
+@pytest.mark.parametrize(("tokens", "words"), [(256, 4000), (32, 32000)])
+def test_the_best_case_of_stock(device, tokens, words):
     """Near-uniform logits and a power of two of tokens: stock rounds next to nothing."""
-    arguments = loss_arguments(256, 64, 4000) | {"target": torch.randint(4000, (256,))}
+    arguments = loss_arguments(tokens, 64, words) | {"target": torch.randint(words, (tokens,))}
     arguments["linear_weight"] *= 0.1
     assert_as_exact_as_stock(LOSS, arguments, device, torch.bfloat16, scale=1)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float64])
+@pytest.mark.parametrize("width", [1, 35, 64])
+def test_tokens_reach_the_rows_of_their_labels(kernel_device, dtype, width):
+    """Small integers, so that sums are exact. Some labels are common, and some out of range."""
+    wide = torch.promote_types(dtype, torch.float32)
+    labels = torch.cat([torch.randint(-2, 42, (60,)), torch.full((41,), 39)]).to(kernel_device)
+    counts = (labels >= 0) & (labels < 40)
+    values = torch.randint(-9, 9, (101, 2 * width + 8), device=kernel_device).to(dtype)
+    factors = torch.randint(-9, 9, (101,), device=kernel_device).to(wide)
+    for tokens in (values[:, :width], values[:, 1 : width + 1], values[:, : 2 * width : 2]):
+        rows = torch.ones(40, width, dtype=wide, device=kernel_device)
+        wanted = rows.index_add(0, labels[counts], (tokens * factors[:, None])[counts])
+        torch.ops.tilegemm._add_tokens(rows, labels.int(), tokens, factors)
+        assert torch.equal(rows, wanted)
 
 
 def test_float16_under_a_loss_scale(device):

@@ -1,11 +1,13 @@
 """`patch` on transformers' models, against the same models without it."""
 
+import collections
 import copy
 import inspect
 import pickle
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from torch_tilegemm import patch, unpatch
 
@@ -345,3 +347,33 @@ def test_trainer(tmp_path):
     with uses(mlp=2 * (12 + 2), loss=12):
         ours = train(model)
     assert_close(ours, train(stock))
+
+
+def test_float8_spares_the_output_layer_and_routers(capsys):
+    model = build("qwen2_moe", **FAMILIES["qwen2_moe"][0], num_hidden_layers=1)
+    model.model.layers[0].mlp.second_opinion = torch.nn.Linear(16, 4)
+    stock = copy.deepcopy(model)
+    patch(model, precision="float8")
+    printed = " ".join(capsys.readouterr().out.split())
+    assert "q_proj in float8" in printed and "lm_head not in float8" in printed
+    assert "second_opinion not in float8: it is a router" in printed
+
+    with Precisions() as seen:
+        step(model, batch())
+    assert seen.of["gemm"] == seen.of["_gated_mlp_forward"] == {"float8"}
+    assert seen.of["_experts_forward"] == seen.of["_experts_up_backward"] == {"float8"}
+    assert_same_step(unpatch(model), stock)
+
+
+class Precisions(TorchDispatchMode):
+    """The precisions with which each of our ops was called."""
+
+    def __init__(self):
+        super().__init__()
+        self.of = collections.defaultdict(set)
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        names = [it.name for it in op._schema.arguments]
+        given = dict(zip(names, args, strict=False)) | (kwargs or {})
+        self.of[op.overloadpacket.__name__].add(given.get("precision"))
+        return op(*args, **kwargs or {})

@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn import functional
 from torch.nn.functional import cross_entropy, silu
 
+import torch_tilegemm
 from torch_tilegemm import patch
 
 from .cases import experts_arguments, stock_experts
@@ -183,3 +184,33 @@ def test_a_custom_gradient_of_the_logits_raises():
     with pytest.raises(RuntimeError, match="Patch only the model's backbone"):
         model(*torch.randint(11, (2, 2, 4)))
     assert torch.is_tensor(model.lm_head(torch.randn(8)))
+
+
+@pytest.mark.parametrize(
+    ("model", "outcomes"),
+    [
+        (nn.Linear(4, 4), ["in float8"]),
+        (nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), ["in float8", "the output layer"]),
+        (nn.ModuleList([nn.Linear(4, 4)]), ["in float8"]),
+        (nn.ModuleDict({"gate": nn.Linear(4, 2), "bank": nn.ModuleList([nn.Linear(4, 4), nn.ReLU()])}), ["a router", "in float8"]),
+    ],
+)
+def test_float8_in_any_module(model, outcomes, capsys):
+    patch(model, precision="float8")
+    lines = capsys.readouterr().out.splitlines()[1:]
+    assert all(line.endswith(it) for line, it in zip(lines, outcomes, strict=True)), lines
+
+
+@pytest.mark.gpu
+def test_float8_is_as_exact_as_its_format():
+    """Large enough for the planner to choose it, where the GPU has it."""
+    with torch.device("cuda"):
+        mlp = Mlp(swiglu)
+        mlp.c, mlp.b, mlp.a = (nn.Linear(4096, 4096, bias=False) for _ in range(3))
+        stock = nn.Sequential(nn.Linear(4096, 4096), mlp).bfloat16()
+        x, seed = torch.randn(2, 4096, 4096, dtype=torch.bfloat16)
+    model = patch(nn.ModuleList([copy.deepcopy(stock)]), precision="float8")[0]
+    ours, theirs = (torch.autograd.grad(it(x), list(it.parameters()), seed) for it in (model, stock))
+    errors = [torch.dist(a, b).item() / b.norm().item() for a, b in zip(ours, theirs, strict=True)]
+    quantizes = torch_tilegemm.explain(x, stock[0].weight.T, precision="float8").quantizes
+    assert (0.02 if quantizes else 0) <= min(errors) and max(errors) < 0.12, errors

@@ -54,6 +54,10 @@ void allow(emulator::Fence& fence, const BlockScales& scales, int64_t lines, int
         batch);
 }
 
+void allow_list(emulator::Fence& fence, const void* data, DType type, int64_t count) {
+  allow(fence, {.data = const_cast<void*>(data), .row_stride = 1, .type = type}, count, 1, {});
+}
+
 // Scratch starts as NaN, so a kernel that reads what no other wrote shows in the result.
 struct FencedScratch : ScratchSource {
   ScratchSource& source;
@@ -107,10 +111,18 @@ class FencedBackend final : public Backend {
     emulator::Fence fence;
     allow(fence, move.tokens, move.count, move.width, {});
     allow(fence, move.rows, move.count * move.choices, move.width, {});
-    void* row_of_choice = const_cast<int64_t*>(move.row_of_choice);
-    allow(fence, {.data = row_of_choice, .row_stride = 1, .type = DType::kInt64},
-          move.count * move.choices, 1, {});
+    allow_list(fence, move.row_of_choice, DType::kInt64, move.count * move.choices);
     real_.move_tokens(move, stream);
+  }
+
+  void add_tokens(const TokenSum& sum, const Stream& stream) const override {
+    emulator::Fence fence;
+    allow(fence, sum.tokens, sum.count, sum.width, {});
+    allow(fence, sum.rows, sum.row_count, sum.width, {});
+    allow_list(fence, sum.factors, sum.rows.type, sum.count);
+    allow_list(fence, sum.order, DType::kInt64, sum.count);
+    allow_list(fence, sum.sorted_keys, DType::kInt32, sum.count);
+    real_.add_tokens(sum, stream);
   }
 
   void quantize(const Quantize& job, const Stream& stream) const override {

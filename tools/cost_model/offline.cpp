@@ -50,6 +50,7 @@ void launch_reduce(const Reduce&, const Stream&) { refuse(); }
 void launch_mirror(const Mirror&, const Stream&) { refuse(); }
 void launch_repair(Repair, const Device&, const Stream&) { refuse(); }
 void launch_combine(const Combine&, const Stream&) { refuse(); }
+void launch_token_sum(const TokenSum&, const Stream&) { refuse(); }
 void launch_token_move(const TokenMove&, const Stream&) { refuse(); }
 const KernelHandle& activation_gradient_kernel(const Epilogue&, int64_t) { refuse(); }
 void start(const KernelHandle&, const Grid&, const Stream&, const void*) { refuse(); }

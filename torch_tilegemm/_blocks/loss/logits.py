@@ -1,6 +1,5 @@
 """The output layer's products, a chunk of tokens at a time."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -26,6 +25,12 @@ def capped(logits: Tensor, softcap: float | None) -> Tensor:
 def through_cap(gradient: Tensor, logits: Tensor, softcap: float | None) -> Tensor:
     """Takes the gradient of capped `logits` back to the product."""
     return gradient if softcap is None else gradient * (1 - (logits * (1 / softcap)).square())
+
+
+def scaled(values: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    result = values.new_empty(values.shape, dtype=dtype)
+    run_into([result], None, None, lambda a, b: a * b, values, scales)
+    return result
 
 
 class OutputLayer:
@@ -56,6 +61,9 @@ class OutputLayer:
             return per_word
         return torch.cat([per_word, per_word.new_zeros(self._padding, *per_word.shape[1:])])
 
+    def label_words(self) -> Tensor:
+        return self.weight.index_select(0, self.labels)
+
     def label_logits(self) -> Tensor:
         logits = self.x.new_empty(self.x.shape[0], dtype=self.wide)
         run_into(
@@ -64,7 +72,7 @@ class OutputLayer:
             None,
             lambda token, word: (token * word).sum(-1),
             self.x,
-            self.weight.index_select(0, self.labels),
+            self.label_words(),
             batch_invariant=self._batch_invariant,
         )
         return capped(
@@ -77,32 +85,30 @@ class OutputLayer:
         tokens: slice,
         function: Callable[..., Any],
         *inputs: Tensor | float,
-        only_if: Tensor | None = None,
+        end: Tensor | None = None,
     ) -> None:
-        """Writes `function(logits, is_label, *inputs)` for some tokens. Padding's logits are -inf.
+        """Writes `function(logits, is_apart, *inputs)` for some tokens. Label and padding are apart.
 
-        `only_if` is a bool on the device. It becomes the end of a group, so the host never waits.
+        Rows from `end` on are left as they are. It stays on the device, so the host never waits.
         """
         softcap, has_bias = self.softcap, self.bias is not None
         words = self._words if self._padding else None
 
         def epilogue(product: Tensor, bias: Any, word: Tensor, label: Tensor, *rest: Any) -> Any:
             logits = capped(product + bias if has_bias else product, softcap)
-            if words is not None:
-                logits = logits.masked_fill(word >= words, -math.inf)
-            return function(logits, word == label, *rest)
+            is_apart = word == label if words is None else (word == label) | (word >= words)
+            return function(logits, is_apart, *rest)
 
-        x = self.x[tokens]
         run_into(
             outputs,
-            x,
-            self.weight.T if only_if is None else self.weight.T[None],
+            self.x[tokens],
+            self.weight.T if end is None else self.weight.T[None],
             epilogue,
             0.0 if self.bias is None else self.bias,
             self._numbers,
             self._narrow_labels[tokens],
             *inputs,
-            offsets=None if only_if is None else only_if.view(1) * x.shape[0],
+            offsets=None if end is None else end.view(1),
             fills_rest=False,
             batch_invariant=self._batch_invariant,
         )
@@ -128,9 +134,7 @@ class OutputLayer:
         if x_sum.numel():
             gemm_(x_sum[tokens], gradient, weight, beta=0, batch_invariant=self._batch_invariant)
         if weight_sum.numel():
-            x = self.x[tokens]
-            if scales is not None:
-                x = torch.mul(x, scales, out=torch.empty_like(x))
+            x = self.x[tokens] if scales is None else scaled(self.x[tokens], scales, self.x.dtype)
             gemm_(weight_sum, gradient.T, x, beta=0 if tokens.start == 0 else 1)
         if bias_sum.numel():
             part = bias_sum if tokens.start == 0 else torch.empty_like(bias_sum)

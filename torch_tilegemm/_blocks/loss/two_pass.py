@@ -71,8 +71,8 @@ def _logit_statistics(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The label's logit, the logsumexp of the others, and for smoothing the weighted sum of all."""
 
-    def statistics(logits: Tensor, is_label: Tensor, weights: Any) -> tuple[Tensor, ...]:
-        others = logits.masked_fill(is_label, -math.inf).logsumexp(-1)
+    def statistics(logits: Tensor, is_apart: Tensor, weights: Any) -> tuple[Tensor, ...]:
+        others = logits.masked_fill(is_apart, -math.inf).logsumexp(-1)
         return (others, (logits * weights).sum(-1)) if smooths else (others,)
 
     layer = OutputLayer(x, weight, bias, labels, dtype, softcap, stores=False)
@@ -105,9 +105,9 @@ def _logit_statistics_backward(
     needs: Sequence[bool],
 ) -> tuple[Tensor, Tensor, Tensor]:
     def logits_gradient(
-        logits: Tensor, is_label: Tensor, weights: Any, others: Tensor, *seeds: Tensor
+        logits: Tensor, is_apart: Tensor, weights: Any, others: Tensor, *seeds: Tensor
     ) -> Tensor:
-        gradient = torch.where(is_label, seeds[0], seeds[1] * torch.exp(logits - others))
+        gradient = torch.where(is_apart, seeds[0], seeds[1] * torch.exp(logits - others))
         return through_cap(gradient + seeds[2] * weights if smooths else gradient, logits, softcap)
 
     layer = OutputLayer(x, weight, bias, labels, dtype, softcap, stores=True)
