@@ -276,10 +276,11 @@ def test_autocast(family, device):
 
 
 @pytest.mark.parametrize("family", ["gemma2", "qwen3_moe"])
-def test_compiles_into_one_graph(family, compiler):
-    model, stock = twins(build(family, **FAMILIES[family][0], use_cache=False))
+def test_compiles_into_one_graph(family, device, compiler):
+    torch.use_deterministic_algorithms(False)
+    model, stock = twins(build(family, **FAMILIES[family][0], use_cache=False).to(device))
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
-    inputs = batch()
+    inputs = batch(device)
     assert_close(step(compiled, inputs), step(stock, inputs))
     assert compiled(**inputs).logits is None
 

@@ -192,7 +192,12 @@ def test_a_custom_gradient_of_the_logits_raises():
         (nn.Linear(4, 4), ["in float8"]),
         (nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), ["in float8", "the output layer"]),
         (nn.ModuleList([nn.Linear(4, 4)]), ["in float8"]),
-        (nn.ModuleDict({"gate": nn.Linear(4, 2), "bank": nn.ModuleList([nn.Linear(4, 4), nn.ReLU()])}), ["a router", "in float8"]),
+        (
+            nn.ModuleDict(
+                {"gate": nn.Linear(4, 2), "bank": nn.ModuleList([nn.Linear(4, 4), nn.ReLU()])}
+            ),
+            ["a router", "in float8"],
+        ),
     ],
 )
 def test_float8_in_any_module(model, outcomes, capsys):
@@ -210,7 +215,9 @@ def test_float8_is_as_exact_as_its_format():
         stock = nn.Sequential(nn.Linear(4096, 4096), mlp).bfloat16()
         x, seed = torch.randn(2, 4096, 4096, dtype=torch.bfloat16)
     model = patch(nn.ModuleList([copy.deepcopy(stock)]), precision="float8")[0]
-    ours, theirs = (torch.autograd.grad(it(x), list(it.parameters()), seed) for it in (model, stock))
+    ours, theirs = (
+        torch.autograd.grad(it(x), list(it.parameters()), seed) for it in (model, stock)
+    )
     errors = [torch.dist(a, b).item() / b.norm().item() for a, b in zip(ours, theirs, strict=True)]
     quantizes = torch_tilegemm.explain(x, stock[0].weight.T, precision="float8").quantizes
     assert (0.02 if quantizes else 0) <= min(errors) and max(errors) < 0.12, errors

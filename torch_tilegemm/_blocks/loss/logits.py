@@ -87,7 +87,7 @@ class OutputLayer:
         *inputs: Tensor | float,
         end: Tensor | None = None,
     ) -> None:
-        """Writes `function(logits, is_apart, *inputs)` for some tokens. Label and padding are apart.
+        """Writes `function(logits, is_apart, *inputs)`. Labels and padding are apart.
 
         Rows from `end` on are left as they are. It stays on the device, so the host never waits.
         """

@@ -19,6 +19,7 @@ SUITE = (
 FORMS = ", ".join(f"{name}:{'x'.join(it.sizes)}" for name, it in WORKLOADS.items())
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+_NAMESPACES = r"^void |(\w+|\(anonymous namespace\))::(?!Config)"
 _HEADINGS = (
     "---------- ms ------------    over  -- kept MiB -  -- peak MiB -  ----- error ----",
     "   floor    eager     ours   floor   eager   ours   eager   ours    eager     ours",
@@ -108,7 +109,8 @@ def kernel_seconds(
 ) -> list[tuple[str, int, float]]:
     """Each kernel's name, calls and time in one step, in order. Small ones are summed by name."""
     kind = torch.profiler.ProfilerActivity.CUDA
-    with torch.profiler.profile(activities=[kind] if device.type == "cuda" else None) as profile:
+    activities = [kind] if device.type == "cuda" else None
+    with torch.profiler.profile(activities=activities, acc_events=True) as profile:
         step()
         torch.get_device_module(device).synchronize()
     events = [it for it in profile.events() or () if it.device_type.name == "CUDA"]
@@ -121,7 +123,7 @@ def kernel_seconds(
         previous_end = max(previous_end, event.time_range.end)
         key = event.id if time > whole / 50 else event.name  # All programs have one name.
         _, calls, total = rows.get(key, ("", 0, 0.0))
-        rows[key] = event.name.removeprefix("void "), calls + 1, total + time / 1e6
+        rows[key] = re.sub(_NAMESPACES, "", event.name), calls + 1, total + time / 1e6
     return list(rows.values())
 
 
