@@ -127,6 +127,22 @@ def check_placements(mesh):
     check_every_placement(mesh, grouped, [(4, 6), (6, 8)])
 
 
+def check_block_scales(mesh):
+    """A cut along K or N could split a block. There is no data, as gloo can't move float8."""
+
+    def placed(shape, placement, dtype=torch.float8_e4m3fn):
+        return distribute_tensor(torch.empty(shape, dtype=dtype, device="meta"), mesh, [placement])
+
+    def result(of_a, of_b):
+        a_scale, b_scale = (placed((rows, 3), Replicate(), torch.float32) for rows in (4, 3))
+        a, b = placed((4, 300), of_a), placed((300, 260), of_b)
+        return gemm(a, b, a_scale=a_scale, b_scale=b_scale).placements[0]
+
+    assert result(Shard(0), Replicate()) == Shard(0)
+    assert result(Shard(1), Shard(0)) in (Replicate(), Shard(0))
+    assert result(Replicate(), Shard(1)) in (Replicate(), Shard(0))
+
+
 def run_rank(rank, store):
     torch.set_num_threads(1)
     torch.manual_seed(0)
@@ -137,6 +153,7 @@ def run_rank(rank, store):
     check_column_and_row_parallel_layers(mesh)
     check_sharded_depth(mesh)
     check_placements(mesh)
+    check_block_scales(mesh)
     dist.barrier()
     dist.destroy_process_group()
     # The mesh keeps gloo's threads alive, and they can abort an interpreter that is shutting down.
