@@ -72,7 +72,7 @@ def test_only_the_product_is_mirrored(device, dtype):
         product = gemm(x, x.mH, torch.zeros_like(c), tile=plan)
         assert_hermitian(product, plan)
         torch.testing.assert_close(product, x @ x.mH, rtol=0, atol=1e-4)
-        assert torch.equal(gemm(x, x.mH, c, bias=bias, tile=plan), product + c + bias), plan
+        assert torch.equal(gemm(x, x.mH, c, bias=bias, tile=plan), product + bias + c), plan
         gemm_(total := c.T.contiguous().T, x, x.mH, tile=plan)
         assert torch.equal(total, product + c), plan
 

@@ -44,6 +44,12 @@ struct PlantedBackend final : Backend {
   void quantize(const Quantize& job, const Stream& stream) const override {
     real->quantize(job, stream);
   }
+  void move_tokens(const TokenMove& move, const Stream& stream) const override {
+    real->move_tokens(move, stream);
+  }
+  void add_tokens(const TokenSum& sum, const Stream& stream) const override {
+    real->add_tokens(sum, stream);
+  }
   bool covers(int device) const override { return real->covers(device); }
   std::vector<TileSummary> tiles(int device) const override { return real->tiles(device); }
   Explanation explain(const Problem& problem, int device) const override {
