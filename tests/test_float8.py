@@ -2,6 +2,7 @@
 
 import math
 
+import offline
 import pytest
 import torch
 from binding.conftest import _seed, any_device  # noqa: F401
@@ -11,6 +12,7 @@ from programs.compare import assert_matches
 import torch_tilegemm
 from torch_tilegemm import _float8, explain, fused_gemm, gemm, quantize, reference
 
+CPU = torch.device("cpu")
 E4M3 = torch.float8_e4m3fn
 BLOCKS = [(1, 128), (128, 1), (128, 128)]
 
@@ -125,7 +127,7 @@ def test_what_is_not_finite_spoils_only_its_own_line(device, value):
 
 @pytest.fixture
 def always_pays(monkeypatch):
-    monkeypatch.setattr(_float8, "_pays", lambda *_: True)
+    monkeypatch.setattr(_float8, "_planned_float8", lambda *_: E4M3)
 
 
 @pytest.mark.usefixtures("always_pays")
@@ -160,6 +162,14 @@ def test_the_layer_refuses_a_second_derivative():
     layer = torch_tilegemm.nn.Linear(8, 8, precision="float8")
     with pytest.raises(RuntimeError, match="second derivative"):
         torch.autograd.grad(layer(torch.ones(8)).sum(), layer.weight, create_graph=True)
+
+
+def test_the_layer_follows_the_planner(offline_planner):
+    def planned(size):
+        return _float8._planned_float8.__wrapped__(size, size, size, torch.bfloat16, CPU)
+
+    with offline.planning_for("H100", offline_planner):
+        assert (planned(256), planned(8192)) == (None, E4M3)
 
 
 def test_a_small_layer_stays_exact(device):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ._ops import gemm, ops
-from ._plans import explain
+from ._plans import explain, tiles
 
 E4M3 = torch.float8_e4m3fn
 _QUANTIZED_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -51,16 +51,24 @@ def try_linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | N
     dtype = torch.promote_types(input.dtype, weight.dtype)
     if torch.is_autocast_enabled(input.device.type):
         dtype = torch.get_autocast_dtype(input.device.type)
-    if not _pays(input.shape[:-1].numel(), *weight.shape, dtype, input.device):
+    narrow = _planned_float8(input.shape[:-1].numel(), *weight.shape, dtype, input.device)
+    if narrow is None:
         return None
-    output: Tensor = _Linear.apply(input, weight, bias, dtype)  # type: ignore[no-untyped-call]
+    output: Tensor = _Linear.apply(input, weight, bias, dtype, narrow)  # type: ignore[no-untyped-call]
     return output
 
 
 @functools.lru_cache(maxsize=1024)
-def _pays(m: int, n: int, k: int, dtype: torch.dtype, device: torch.device) -> bool:
+def _planned_float8(
+    m: int, n: int, k: int, dtype: torch.dtype, device: torch.device
+) -> torch.dtype | None:
+    """The type that the planner would round the operands to. MI300's is not the usual one."""
     a, b = (torch.empty(rows, k, dtype=dtype, device=device) for rows in (m, n))
-    return explain(a, b.T, precision="float8").quantizes
+    plan = explain(a, b.T, precision="float8")
+    if not plan.quantizes:
+        return None
+    (tile,) = (tile for tile in tiles(device) if tile.name == plan.tile)
+    return torch.float8_e4m3fnuz if torch.float8_e4m3fnuz in tile.dtypes else E4M3
 
 
 class _Linear(torch.autograd.Function):
@@ -68,13 +76,18 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype
+        ctx: Any,
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        dtype: torch.dtype,
+        narrow: torch.dtype,
     ) -> Tensor:
         needs_input, needs_weight = ctx.needs_input_grad[:2]
-        x, x_scale, *kept_x = ops._quantize(_rows(input), 1, 128 * needs_weight, E4M3)
-        w, w_scale, *kept_weight = ops._quantize(weight, 128, 128 * needs_input, E4M3)
+        x, x_scale, *kept_x = ops._quantize(_rows(input), 1, 128 * needs_weight, narrow)
+        w, w_scale, *kept_weight = ops._quantize(weight, 128, 128 * needs_input, narrow)
         ctx.save_for_backward(*kept_weight, *kept_x)
-        ctx.shape, ctx.dtypes = input.shape, (input.dtype, weight.dtype)
+        ctx.shape, ctx.dtypes, ctx.narrow = input.shape, (input.dtype, weight.dtype), narrow
         # With the batch as it came, the result is no view, and so may be changed in place.
         x, x_scale = (it.view(*input.shape[:-1], it.shape[-1]) for it in (x, x_scale))
         return gemm(x, w.T, bias=bias, a_scale=x_scale, b_scale=w_scale.T, out_dtype=dtype)
@@ -85,9 +98,9 @@ class _Linear(torch.autograd.Function):
             raise RuntimeError(
                 "a float8 layer has no second derivative, so create_graph must be False"
             )
-        needs_input, needs_weight, needs_bias, _ = ctx.needs_input_grad
+        needs_input, needs_weight, needs_bias = ctx.needs_input_grad[:3]
         kept, gradient = ctx.saved_tensors, _rows(gradient)
-        forms = ops._quantize(gradient, int(needs_input), int(needs_weight), E4M3)
+        forms = ops._quantize(gradient, int(needs_input), int(needs_weight), ctx.narrow)
         of_input = of_weight = None
         if needs_input:
             (g, g_scale), (w, w_scale) = forms[:2], kept[:2]
@@ -96,12 +109,8 @@ class _Linear(torch.autograd.Function):
         if needs_weight:
             (g, g_scale), (x, x_scale) = forms[-2:], kept[-2:]
             of_weight = gemm(g.T, x, a_scale=g_scale.T, b_scale=x_scale, out_dtype=ctx.dtypes[1])
-        return (
-            of_input,
-            of_weight,
-            gradient.sum(0, dtype=torch.float32) if needs_bias else None,
-            None,
-        )
+        of_bias = gradient.sum(0, dtype=torch.float32) if needs_bias else None
+        return of_input, of_weight, of_bias, None, None
 
 
 def _rows(x: Tensor) -> Tensor:
