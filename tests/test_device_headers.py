@@ -26,9 +26,11 @@ import user_kernel  # noqa: E402
 F16, BF16, F32, F64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
 C64, C128, I8, I32 = torch.complex64, torch.complex128, torch.int8, torch.int32
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+FNUZ = {torch.float8_e4m3fnuz: "Float8E4M3Fnuz", torch.float8_e5m2fnuz: "Float8E5M2Fnuz"}
 CPP = {
     **{F16: "Half", BF16: "BFloat16", F32: "float", F64: "double", I8: "int8_t", I32: "int32_t"},
     **{C64: "Complex<float>", C128: "Complex<double>", E4M3: "Float8E4M3", E5M2: "Float8E5M2"},
+    **FNUZ,
 }
 
 
@@ -115,7 +117,7 @@ Mfma16x16x32<BFloat16> BF16,BF16,F32   rows_xor,columns,rows        64x32x32 dyn
 PRODUCTS = [Product.parse(line) for line in TABLE.strip().splitlines()]
 COPIES = [(F16, F16, 16), (F16, F16, 4), (F32, BF16, 16), (I8, I8, 16)]
 CONVERSIONS = [(F64, narrow) for narrow in (F16, BF16)]
-CONVERSIONS += [pair for t in (F16, BF16, E4M3, E5M2) for pair in ((t, F32), (F32, t))]
+CONVERSIONS += [pair for t in (F16, BF16, E4M3, E5M2, *FNUZ) for pair in ((t, F32), (F32, t))]
 RAKES = ["BlockRaked<64, 32, 128, 4>", "ThreadRaked<64, 32, 128, 4>"]
 RAKES += ["WaveRaked<64, 32, 128, 4, arch::kWaveSize>"]
 EXTENTS = {"v": 2, "m": 3, "n": 4, "k": 5}
@@ -301,7 +303,7 @@ def test_convert_rounds_once_to_nearest_even(target, source, destination):
         low, high = narrow[:-1], narrow[1:]
         tie = ((low + high) / 2).to(source)
         even = torch.where(torch.arange(len(low)) % 2 == 0, low, high)
-        largest = 448 if destination == E4M3 else math.inf
+        largest = torch.finfo(destination).max if destination in (E4M3, *FNUZ) else math.inf
         special = torch.tensor([torch.finfo(source).max, math.inf, math.nan], dtype=source)
         values = torch.cat([low.to(source), tie.nextafter(tie * 0), tie, tie.nextafter(tie * 2)])
         values = torch.cat([values, special])

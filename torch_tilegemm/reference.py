@@ -32,6 +32,7 @@ TRANSFORMS: dict[str, Callable[[Tensor], Tensor]] = {
     "tanh": torch.tanh,
     "sigmoid": torch.sigmoid,
 }
+_WITHOUT_INFINITY = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
 
 
 def gemm(
@@ -309,7 +310,7 @@ def _transformed(name: _Transform | None, x: Tensor, wide: torch.dtype = torch.f
     if name is None:
         return x.to(wide)
     value = _function(name)(x.to(wide))
-    if x.dtype == torch.float8_e4m3fn:  # It has no infinity, and saturates as integers do.
+    if x.dtype in _WITHOUT_INFINITY:  # They saturate, as integers do.
         value = value.clamp(torch.finfo(x.dtype).min, torch.finfo(x.dtype).max)
     elif x.dtype == torch.bool:
         value = value.round()

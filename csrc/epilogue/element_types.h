@@ -11,7 +11,8 @@ namespace tilegemm::detail {
 
 // Sets of stored types that a piece of code is compiled for. GEMM kernels handle only the usual
 // ones, which keeps them small; the planner leaves the others to the reduce kernel.
-struct AllTypes {};
+struct AllTypes {};   // But the fnuz types, which only a and b can have.
+struct FnuzTypes {};  // And bfloat16, to which they are widened.
 struct UsualTypes {};
 struct HalfTypes {};
 
@@ -21,6 +22,9 @@ template <class Value, class Types, class Visit>
 TILEGEMM_DEVICE void with_type([[maybe_unused]] DType type, Visit&& visit) {
   if constexpr (std::is_same_v<Types, HalfTypes>) {
     type == DType::kFloat16 ? visit(Half{}) : visit(BFloat16{});
+  } else if constexpr (std::is_same_v<Types, FnuzTypes>) {
+    if (type == DType::kBFloat16) return visit(BFloat16{});
+    type == DType::kFloat8E4M3Fnuz ? visit(Float8E4M3Fnuz{}) : visit(Float8E5M2Fnuz{});
   } else if constexpr (std::is_same_v<Types, UsualTypes>) {
     if constexpr (std::is_same_v<Value, float>) {
       if (type == DType::kBFloat16) return visit(BFloat16{});
@@ -33,11 +37,12 @@ TILEGEMM_DEVICE void with_type([[maybe_unused]] DType type, Visit&& visit) {
     type == DType::kComplex64 ? visit(Complex<float>{}) : visit(Complex<double>{});
   } else {
     switch (type) {
-#define TILEGEMM_CASE(enumerator, T, name, bytes)                                            \
-  case DType::enumerator:                                                                    \
-    if constexpr (!kIsComplex<T> && (std::is_integral_v<T> || !std::is_integral_v<Value>)) { \
-      visit(T{});                                                                            \
-    }                                                                                        \
+#define TILEGEMM_CASE(enumerator, T, name, bytes)                          \
+  case DType::enumerator:                                                  \
+    if constexpr (!kIsComplex<T> && !kIsFnuz<T> &&                         \
+                  (std::is_integral_v<T> || !std::is_integral_v<Value>)) { \
+      visit(T{});                                                          \
+    }                                                                      \
     break;
       TILEGEMM_TYPES(TILEGEMM_CASE)
 #undef TILEGEMM_CASE

@@ -114,7 +114,7 @@ TILEGEMM_DEVICE Value round_to(Value value) {
 }
 
 // Reads a matrix of any type as the values that it stands for: bits and transform applied.
-template <class Value, int kLength>
+template <class Value, class Types = AllTypes, int kLength>
 TILEGEMM_DEVICE Array<Value, kLength> read_any(const Matrix& matrix, const Run<kLength>& run) {
   if constexpr (kIsComplex<Value>) {
     if (!is_complex(matrix.type)) {
@@ -122,14 +122,14 @@ TILEGEMM_DEVICE Array<Value, kLength> read_any(const Matrix& matrix, const Run<k
     }
   }
   Array<Value, kLength> values = {};
-  with_type<Value, AllTypes>(matrix.type, [&](auto stored) {
+  with_type<Value, Types>(matrix.type, [&](auto stored) {
     values = run.template read<decltype(stored), Value>(matrix);
   });
   resolve_bits(matrix, values);
   if constexpr (!std::is_integral_v<Value>) {
     if (matrix.transform != Transform::kNone) {
       apply(matrix.transform, values);
-      with_type<Value, AllTypes>(matrix.type, [&](auto stored) {
+      with_type<Value, Types>(matrix.type, [&](auto stored) {
         TILEGEMM_UNROLL
         for (int i = 0; i < kLength; ++i) values[i] = round_to<decltype(stored)>(values[i]);
       });

@@ -23,17 +23,19 @@ constexpr T larger(T first, T second) {
 }
 
 // X(enumerator, C++ type, name in torch, bytes)
-#define TILEGEMM_TYPES(X)                         \
-  X(kFloat16, Half, float16, 2)                   \
-  X(kBFloat16, BFloat16, bfloat16, 2)             \
-  X(kFloat32, float, float32, 4)                  \
-  X(kFloat64, double, float64, 8)                 \
-  X(kComplex64, Complex<float>, complex64, 8)     \
-  X(kComplex128, Complex<double>, complex128, 16) \
-  X(kInt8, int8_t, int8, 1)                       \
-  X(kFloat8E4M3, Float8E4M3, float8_e4m3fn, 1)    \
-  X(kFloat8E5M2, Float8E5M2, float8_e5m2, 1)      \
-  X(kInt32, int32_t, int32, 4)                    \
+#define TILEGEMM_TYPES(X)                                \
+  X(kFloat16, Half, float16, 2)                          \
+  X(kBFloat16, BFloat16, bfloat16, 2)                    \
+  X(kFloat32, float, float32, 4)                         \
+  X(kFloat64, double, float64, 8)                        \
+  X(kComplex64, Complex<float>, complex64, 8)            \
+  X(kComplex128, Complex<double>, complex128, 16)        \
+  X(kInt8, int8_t, int8, 1)                              \
+  X(kFloat8E4M3, Float8E4M3, float8_e4m3fn, 1)           \
+  X(kFloat8E5M2, Float8E5M2, float8_e5m2, 1)             \
+  X(kFloat8E4M3Fnuz, Float8E4M3Fnuz, float8_e4m3fnuz, 1) \
+  X(kFloat8E5M2Fnuz, Float8E5M2Fnuz, float8_e5m2fnuz, 1) \
+  X(kInt32, int32_t, int32, 4)                           \
   X(kInt64, int64_t, int64, 8)
 
 enum class DType : uint8_t {
@@ -55,6 +57,10 @@ constexpr int size_of(DType type) {
 
 constexpr bool is_complex(DType type) {
   return type == DType::kComplex64 || type == DType::kComplex128;
+}
+
+constexpr bool is_fnuz(DType type) {
+  return type == DType::kFloat8E4M3Fnuz || type == DType::kFloat8E5M2Fnuz;
 }
 
 // The type in which products of `type` are summed.

@@ -116,7 +116,7 @@ struct Transpose {
 
 // Splitting plain float32 is common enough to have a copy of Convert without the other types and
 // the transforms, whose registers leave too few loads in flight.
-enum class Source { kAny, kPlainToSplit, kInParts };
+enum class Source { kAny, kPlainToSplit, kInParts, kFnuz };
 
 // A thread writes a run of one row.
 template <class Value, Source kSource = Source::kAny>
@@ -124,6 +124,7 @@ struct Convert {
   static constexpr bool kOnlySplits = kSource == Source::kPlainToSplit;
   static constexpr int kBlocksPerSm = kOnlySplits ? 5 : kSource == Source::kInParts ? 4 : 2;
   static constexpr int kLength = sizeof(Value) == 4 ? 8 : 2;
+  using Types = std::conditional_t<kSource == Source::kFnuz, FnuzTypes, AllTypes>;
 
   static int64_t threads(const PackJob& pack) {
     return pack.batch.count() * pack.rows * ceil_div(padded_columns(pack), kLength);
@@ -146,7 +147,7 @@ struct Convert {
     } else if constexpr (kSource == Source::kInParts) {
       values = read_parts<Value>(pack.source, pack.parts, run);
     } else {
-      values = read_any<Value>(pack.source, run);
+      values = read_any<Value, Types>(pack.source, run);
     }
     if constexpr (std::is_same_v<Value, float> && !kOnlySplits) {
       if (pack.scales.data) scale(pack, run, values);
@@ -157,10 +158,10 @@ struct Convert {
     run.column = column;
     run.count = smaller<int64_t>(kLength, padded_columns(pack) - column);
 
-    if constexpr (std::is_same_v<Value, float>) {
+    if constexpr (std::is_same_v<Value, float> && kSource != Source::kFnuz) {
       if (kOnlySplits || pack.plane_stride) return split(pack, run, values);
     }
-    using Targets = std::conditional_t<kSource == Source::kAny, AllTypes, Value>;
+    using Targets = std::conditional_t<kOnlySplits || kSource == Source::kInParts, Value, Types>;
     with_type<Value, Targets>(pack.target.type, [&](auto stored) {
       run.template write<decltype(stored)>(pack.target, values);
     });
@@ -253,6 +254,7 @@ PackLauncher launcher_for(const PackJob& pack) {
       }
     }
   }
+  if (is_fnuz(source.type)) return launch_with<Convert<float, Source::kFnuz>>;
   switch (pack.target.type) {
     case DType::kFloat64: return launch_with<Convert<double>>;
     case DType::kComplex64: return launch_with<Convert<Complex<float>>>;

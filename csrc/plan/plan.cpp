@@ -22,7 +22,7 @@ constexpr int64_t kLaunchLimit = int64_t{1} << 30;
 // over their partial sums.
 constexpr int64_t kInvariantSplitDepth = 65536;
 
-bool is_float8(DType type) { return type == DType::kFloat8E4M3 || type == DType::kFloat8E5M2; }
+bool is_float8(DType type) { return size_of(type) == 1 && type != DType::kInt8; }
 
 Feed feed_of(const OperandSignature& operand, const Signature& signature, const Choice& choice) {
   const Tile& tile = *choice.tile;
@@ -366,7 +366,7 @@ std::optional<DType> operand_type(const Signature& signature, const Tile& tile) 
   if (lists(signature.a.type) && lists(signature.b.type) && (!mixed || tile.mixes_float8)) {
     return signature.type;
   }
-  // bfloat16 holds every value of both float8 types.
+  // bfloat16 holds every value of every float8 type.
   return lists(DType::kBFloat16) ? std::optional(DType::kBFloat16) : std::nullopt;
 }
 

@@ -44,6 +44,13 @@ struct Float8E4M3 {
 struct Float8E5M2 {
   uint8_t bits;
 };
+// MI300's own float8: half the value for the same bits, no infinity, and NaN in place of -0.
+struct Float8E4M3Fnuz {
+  uint8_t bits;
+};
+struct Float8E5M2Fnuz {
+  uint8_t bits;
+};
 
 template <class T>
 struct alignas(2 * sizeof(T)) Complex {
@@ -75,9 +82,13 @@ template <class T>
 inline constexpr bool kIsComplex<Complex<T>> = true;
 
 template <class T>
+inline constexpr bool kIsFnuz =
+    std::is_same_v<T, Float8E4M3Fnuz> || std::is_same_v<T, Float8E5M2Fnuz>;
+
+template <class T>
 inline constexpr bool kIsNarrowFloat =
     std::is_same_v<T, Half> || std::is_same_v<T, BFloat16> || std::is_same_v<T, Float8E4M3> ||
-    std::is_same_v<T, Float8E5M2>;
+    std::is_same_v<T, Float8E5M2> || kIsFnuz<T>;
 
 // The type in which products of T are summed.
 template <class T>
@@ -87,21 +98,22 @@ using SumOf = std::conditional_t<kIsNarrowFloat<T>, float,
 namespace detail {
 
 // A binary format with fewer exponent bits than float32, converted in software.
-template <int kExponentBits, int kFractionBits, bool kHasInfinity>
+template <int kExponentBits, int kFractionBits, bool kHasInfinity, bool kFnuz = false>
 struct SmallFormat {
   static constexpr int kSignBit = kExponentBits + kFractionBits;
   static constexpr int kDroppedBits = 23 - kFractionBits;
-  static constexpr uint32_t kRebias = 128 - (1 << (kExponentBits - 1));
-  static constexpr uint32_t kNan = (1u << kSignBit) - 1;
+  static constexpr uint32_t kRebias = 128 - (1 << (kExponentBits - 1)) - kFnuz;
+  static constexpr uint32_t kMagnitude = (1u << kSignBit) - 1;
+  static constexpr uint32_t kNan = kMagnitude + kFnuz;
   static constexpr uint32_t kOverflow =
       kHasInfinity ? kNan >> kFractionBits << kFractionBits : kNan;
   // The float32 whose last place is worth one of this format's subnormal steps.
   static constexpr uint32_t kSubnormalAnchor = (kRebias + 1 + kDroppedBits) << 23;
 
   static TILEGEMM_HOST_DEVICE float decode(uint32_t bits) {
-    const uint32_t magnitude = bits & kNan;
+    const uint32_t magnitude = bits & kMagnitude;
     uint32_t wide = (magnitude << kDroppedBits) + (kRebias << 23);
-    if (magnitude >= kOverflow) {
+    if (kFnuz ? bits == kNan : magnitude >= kOverflow) {
       wide = kHasInfinity && magnitude == kOverflow ? 0x7f800000 : 0x7fc00000;
     } else if (magnitude >> kFractionBits == 0) {
       wide = bit_cast<uint32_t>(bit_cast<float>(kSubnormalAnchor + magnitude) -
@@ -116,7 +128,8 @@ struct SmallFormat {
     if (wide > 0x7f800000) return sign | kNan;
     if (wide < (kRebias + 1) << 23) {
       const float rounded = bit_cast<float>(wide) + bit_cast<float>(uint32_t{kSubnormalAnchor});
-      return sign | (bit_cast<uint32_t>(rounded) - kSubnormalAnchor);
+      const uint32_t steps = bit_cast<uint32_t>(rounded) - kSubnormalAnchor;
+      return kFnuz && steps == 0 ? 0 : sign | steps;
     }
     const uint32_t to_even = (1u << (kDroppedBits - 1)) - 1 + (wide >> kDroppedBits & 1);
     const uint32_t magnitude = (wide - (kRebias << 23) + to_even) >> kDroppedBits;
@@ -125,10 +138,13 @@ struct SmallFormat {
 };
 
 template <class T>
-using FormatOf =
-    std::conditional_t<std::is_same_v<T, Half>, SmallFormat<5, 10, true>,
-                       std::conditional_t<std::is_same_v<T, Float8E5M2>, SmallFormat<5, 2, true>,
-                                          SmallFormat<4, 3, false>>>;
+struct FormatOf : SmallFormat<4, 3, false, kIsFnuz<T>> {};
+template <>
+struct FormatOf<Half> : SmallFormat<5, 10, true> {};
+template <>
+struct FormatOf<Float8E5M2> : SmallFormat<5, 2, true> {};
+template <>
+struct FormatOf<Float8E5M2Fnuz> : SmallFormat<5, 2, false, true> {};
 
 template <class T>
 TILEGEMM_HOST_DEVICE float widen(T value) {
@@ -151,6 +167,8 @@ TILEGEMM_HOST_DEVICE T narrow(float value) {
   if constexpr (std::is_same_v<T, BFloat16>) {
 #if defined(TILEGEMM_NVIDIA_CODE)
     return {arch::float_to_bfloat16(value)};
+#elif defined(TILEGEMM_AMD_CODE) && defined(__gfx950__)
+    return bit_cast<BFloat16>(static_cast<__bf16>(value));
 #else
     const uint32_t wide = bit_cast<uint32_t>(value);
     return {
@@ -179,7 +197,7 @@ TILEGEMM_HOST_DEVICE float round_to_odd(double value) {
 
 }  // namespace detail
 
-// Rounds once, to nearest even. Float8E4M3 has no infinity, and saturates.
+// Rounds once, to nearest even. The float8 types that have no infinity saturate.
 template <class To, class From>
 TILEGEMM_HOST_DEVICE To convert(From from) {
   if constexpr (std::is_same_v<To, From>) {
@@ -200,13 +218,19 @@ TILEGEMM_HOST_DEVICE To convert(From from) {
   }
 }
 
-// Two values rounded to Half or BFloat16 and packed in a word: one instruction on NVIDIA.
+// Two values rounded to Half or BFloat16 and packed in a word: one instruction on NVIDIA and
+// gfx950.
 template <class To>
 TILEGEMM_HOST_DEVICE uint32_t convert_pair(float low, float high) {
   static_assert(kIsNarrowFloat<To> && sizeof(To) == 2, "a pair is of Half or of BFloat16");
 #if defined(TILEGEMM_NVIDIA_CODE)
   return std::is_same_v<To, Half> ? arch::floats_to_half_pair(low, high)
                                   : arch::floats_to_bfloat16_pair(low, high);
+#elif defined(TILEGEMM_AMD_CODE) && defined(__gfx950__)
+  using Part = std::conditional_t<std::is_same_v<To, Half>, _Float16, __bf16>;
+  using Wide = float __attribute__((ext_vector_type(2)));
+  using Narrow = Part __attribute__((ext_vector_type(2)));
+  return bit_cast<uint32_t>(__builtin_convertvector(Wide{low, high}, Narrow));
 #else
   return convert<To>(low).bits | uint32_t{convert<To>(high).bits} << 16;
 #endif

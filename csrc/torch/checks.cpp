@@ -7,16 +7,19 @@
 namespace tilegemm::detail {
 namespace {
 
-constexpr std::pair<ScalarType, DType> kTypePairs[] = {{at::kBFloat16, DType::kBFloat16},
-                                                       {at::kFloat, DType::kFloat32},
-                                                       {at::kHalf, DType::kFloat16},
-                                                       {at::kDouble, DType::kFloat64},
-                                                       {at::kComplexFloat, DType::kComplex64},
-                                                       {at::kComplexDouble, DType::kComplex128},
-                                                       {at::kChar, DType::kInt8},
-                                                       {at::kFloat8_e4m3fn, DType::kFloat8E4M3},
-                                                       {at::kFloat8_e5m2, DType::kFloat8E5M2},
-                                                       {at::kInt, DType::kInt32}};
+constexpr std::pair<ScalarType, DType> kTypePairs[] = {
+    {at::kBFloat16, DType::kBFloat16},
+    {at::kFloat, DType::kFloat32},
+    {at::kHalf, DType::kFloat16},
+    {at::kDouble, DType::kFloat64},
+    {at::kComplexFloat, DType::kComplex64},
+    {at::kComplexDouble, DType::kComplex128},
+    {at::kChar, DType::kInt8},
+    {at::kFloat8_e4m3fn, DType::kFloat8E4M3},
+    {at::kFloat8_e5m2, DType::kFloat8E5M2},
+    {at::kFloat8_e4m3fnuz, DType::kFloat8E4M3Fnuz},
+    {at::kFloat8_e5m2fnuz, DType::kFloat8E5M2Fnuz},
+    {at::kInt, DType::kInt32}};
 
 struct NamedScalar {
   const char* name;
@@ -61,7 +64,7 @@ ScalarType promoted_operand_type(const Call& call) {
     TILEGEMM_REQUIRE(to_dtype(operand.scalar_type()) && operand.scalar_type() != at::kInt, name,
                      " is ", type_of(operand),
                      ", but must be float16, bfloat16, float32, float64, complex64, complex128, "
-                     "int8, float8_e4m3fn or float8_e5m2");
+                     "int8, float8_e4m3fn, float8_e5m2, float8_e4m3fnuz or float8_e5m2fnuz");
   }
   const ScalarType a = call.a.scalar_type();
   const ScalarType b = call.b.scalar_type();
@@ -343,6 +346,11 @@ std::optional<DType> to_dtype(ScalarType type) {
     if (theirs == type) return ours;
   }
   return std::nullopt;
+}
+
+std::optional<DType> to_epilogue_dtype(ScalarType type) {
+  const std::optional<DType> ours = to_dtype(type);
+  return ours && is_fnuz(*ours) ? std::nullopt : ours;
 }
 
 ScalarType to_scalar_type(DType type) {

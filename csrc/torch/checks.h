@@ -52,6 +52,7 @@ void check_tile_has_backend(const Call& call, bool has_backend);
 
 // The back end's name for a type, if it has one.
 std::optional<DType> to_dtype(ScalarType type);
+std::optional<DType> to_epilogue_dtype(ScalarType type);  // Only a and b can be of a fnuz type.
 ScalarType to_scalar_type(DType type);
 // Such as "bfloat16".
 std::string python_name(ScalarType type);

@@ -16,7 +16,7 @@ constexpr const char* kInputNames[kInputSlots] = {
 // The program itself tells a bool or a uint8 from an int8.
 std::optional<DType> slot_type(ScalarType type) {
   if (type == at::kBool || type == at::kByte) return DType::kInt8;
-  return type == at::kLong ? DType::kInt64 : to_dtype(type);
+  return type == at::kLong ? DType::kInt64 : to_epilogue_dtype(type);
 }
 
 bool is_per_group(const FusedCall& call, const Tensor& input) {

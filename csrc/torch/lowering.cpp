@@ -27,9 +27,9 @@ Tensor readable(const Tensor& term, Transform& transform, const Call& call,
   if (!term.defined()) return term;
   const ScalarType type = term.scalar_type();
   const bool as_it_is =
-      call.grouped()
-          ? is_groupable(type, outline) && !term.is_conj() && !term.is_neg()
-          : to_dtype(type) && (transform == Transform::kNone || !c10::isIntegralType(type, true));
+      call.grouped() ? is_groupable(type, outline) && !term.is_conj() && !term.is_neg()
+                     : to_epilogue_dtype(type) &&
+                           (transform == Transform::kNone || !c10::isIntegralType(type, true));
   if (as_it_is) return term;
   const Tensor value =
       transformed_operand(std::exchange(transform, Transform::kNone), materialized(term));

@@ -187,7 +187,7 @@ class AtenReader {
     const int64_t m = a.size(0), n = b.size(1);
     for (const Tensor* operand : {&a, &b}) {
       const ScalarType type = operand->scalar_type();
-      if (!c10::isFloat8Type(type) || !to_dtype(type) || !starts_on_16_bytes(*operand))
+      if ((type != at::kFloat8_e4m3fn && type != at::kFloat8_e5m2) || !starts_on_16_bytes(*operand))
         return false;
     }
     for (const Tensor* scale : {&a_scale, &b_scale}) {

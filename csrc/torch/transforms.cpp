@@ -70,6 +70,8 @@ Tensor transformed_operand(Transform transform, const Tensor& x) {
   }
   const Tensor value = apply_transform(transform, x.to(wide_type(type)));
   if (type == at::kFloat8_e4m3fn) return value.clamp(-448, 448).to(type);
+  if (type == at::kFloat8_e4m3fnuz) return value.clamp(-240, 240).to(type);
+  if (type == at::kFloat8_e5m2fnuz) return value.clamp(-57344, 57344).to(type);
   return value.to(type);
 }
 

@@ -7,7 +7,7 @@ from torch_tilegemm import reference
 
 REAL = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 COMPLEX = [torch.complex64, torch.complex128]
-FLOAT8 = [torch.float8_e4m3fn, torch.float8_e5m2]
+FLOAT8 = [torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz]
 TRANSFORMS = list(reference.TRANSFORMS)
 COMPLEX_TRANSFORMS = ["neg", "conj", "square"]
 

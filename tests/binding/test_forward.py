@@ -223,8 +223,11 @@ def test_transformed_operand_is_rounded_to_its_own_type(any_device):
     for dtype, value, squared in [(torch.bfloat16, 17, 288), (torch.int8, 12, 127)]:
         a = torch.full((1,), value, dtype=dtype, device=any_device)
         assert assert_is_reference(a, one, a_transform="square").item() == squared
-    a = (24 * one).to(FLOAT8[0])
-    assert assert_is_reference(a, one.to(a.dtype), a_transform="square").item() == 448
+    for dtype, value, squared in zip(
+        FLOAT8, [24, 256, 24, 256], [448, torch.inf, 240, 57344], strict=True
+    ):
+        a = (value * one).to(dtype)
+        assert assert_is_reference(a, one.to(dtype), a_transform="square").item() == squared
 
 
 def test_precision_none_follows_pytorchs_setting_on_each_call(kernel_device):

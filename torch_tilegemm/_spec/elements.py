@@ -23,4 +23,6 @@ ELEMENTS = {
     "int8": Element("kInt8", "int8_t", 1, "int32_t", 4),
     "float8_e4m3fn": Element("kFloat8E4M3", "Float8E4M3", 1, "float", 4),
     "float8_e5m2": Element("kFloat8E5M2", "Float8E5M2", 1, "float", 4),
+    "float8_e4m3fnuz": Element("kFloat8E4M3Fnuz", "Float8E4M3Fnuz", 1, "float", 4),
+    "float8_e5m2fnuz": Element("kFloat8E5M2Fnuz", "Float8E5M2Fnuz", 1, "float", 4),
 }

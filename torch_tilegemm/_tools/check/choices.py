@@ -15,7 +15,9 @@ from .case import View
 
 T = TypeVar("T")
 
-FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+_OCP = (torch.float8_e4m3fn, torch.float8_e5m2)
+_FNUZ = (torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
+FLOAT8 = (*_OCP, *_FNUZ)
 REAL = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 COMPLEX = (torch.complex64, torch.complex128)
 _PROMOTABLE = (*REAL, *COMPLEX, torch.int8)
@@ -106,8 +108,8 @@ class Draw:
 
     def operand_types(self, dtype: torch.dtype) -> tuple[torch.dtype, torch.dtype]:
         """Now and then two types that promote to `dtype`."""
-        if dtype in FLOAT8:
-            return dtype, self.pick([dtype, dtype, *FLOAT8])
+        if dtype in FLOAT8:  # An instruction mixes only types of one encoding.
+            return dtype, self.pick([dtype, dtype, *(_FNUZ if dtype in _FNUZ else _OCP)])
         if not self.one_in(8):
             return dtype, dtype
         pairs = itertools.product(_PROMOTABLE, _PROMOTABLE)

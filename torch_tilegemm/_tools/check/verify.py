@@ -186,7 +186,12 @@ def _values(
     if case.data == "special" and name in ("a", "b", "c") and not dtype.is_complex:
         # What a complex factor or GELU makes of an infinity differs between PyTorch's own kernels.
         real = not any(view.dtype.is_complex for view in case.views().values())
-        infinite = name == "b" and real and bounds.is_exact(case) and dtype != torch.float8_e4m3fn
+        infinite = (
+            name == "b"
+            and real
+            and bounds.is_exact(case)
+            and dtype not in reference._WITHOUT_INFINITY
+        )
         if dtype.is_floating_point:
             place = torch.randint(values.numel(), (), **source)
             values.view(-1)[place] = -math.inf if infinite else math.nan
