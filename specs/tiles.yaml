@@ -13,8 +13,9 @@ architectures:
   sm_110: {shared_bytes: 232448, wave_size: 32, instructions: [mma, mma_sm90]}
   sm_120: {shared_bytes: 101376, wave_size: 32, instructions: [mma, mma_sm90]}
   sm_121: {shared_bytes: 101376, wave_size: 32, instructions: [mma, mma_sm90]}
-  gfx90a: {shared_bytes: 65536, wave_size: 64, instructions: [mfma], flushes_subnormals: true}
-  gfx942: {shared_bytes: 65536, wave_size: 64, instructions: [mfma]}
+  gfx90a: {shared_bytes: 65536, wave_size: 64, instructions: [mfma, mfma_gfx90a],
+           flushes_subnormals: true}
+  gfx942: {shared_bytes: 65536, wave_size: 64, instructions: [mfma, mfma_gfx942]}
   gfx950: {shared_bytes: 163840, wave_size: 64, instructions: [mfma, mfma_gfx950], banks: 64}
   gfx1100: {shared_bytes: 65536, wave_size: 32, instructions: [wmma_gfx11]}
   gfx1201: {shared_bytes: 65536, wave_size: 32, instructions: [wmma_gfx12]}
@@ -447,7 +448,7 @@ tiles:
   - {name: wgmma_split_128x128, family: wgmma, architectures: [sm_90], types: [float32],
      block: [128, 128, 32], wave: [64, 128], stages: 5, math: split}
 
-  # MFMA and WMMA: AMD.
+  # MFMA and WMMA: AMD. Each tile leaves room for two waves or more on a SIMD.
   - &mfma
     name: mfma_128x64
     family: mfma
@@ -457,36 +458,22 @@ tiles:
     wave: [64, 32]
     atom: m16n16k16
     stages: 1
+    blocks_per_sm: 2
     copy: block_raked
     k_major: {read: spread_rows, swizzle: xor}
     mn_major: {read: adjacent_rows, swizzle: lane_groups}
-
-  - <<: *mfma
-    name: mfma_256x128
-    block: [256, 128, 64]
-    wave: [128, 64]
-
-  - <<: *mfma
-    name: mfma_16x128
-    block: [16, 128, 128]
-    wave: [16, 32]
-    copy: warp_raked
-
-  - &mfma_f32
-    <<: *mfma
-    name: mfma_f32_128x64
-    types: [float32]
-    block: [128, 64, 32]
-    atom: m16n16k4_f32
-
-  - &mfma_f64
-    <<: *mfma
-    name: mfma_f64_64x64
-    types: [float64]
-    block: [64, 64, 16]
-    wave: [32, 32]
-    atom: m16n16k4_f64
-    stages: 2
+  - {<<: *mfma, name: mfma_256x256, block: [256, 256, 64], wave: [128, 64], schedule: pingpong,
+     blocks_per_sm: 1}
+  - {<<: *mfma, name: mfma_256x128, block: [256, 128, 64], wave: [64, 64], schedule: pingpong,
+     blocks_per_sm: 1}
+  - {<<: *mfma, name: mfma_16x128, block: [16, 128, 64], wave: [16, 32], copy: warp_raked,
+     blocks_per_sm: 3}
+  - &mfma_f32 {<<: *mfma, name: mfma_f32_128x64, types: [float32], block: [128, 64, 32],
+     atom: m16n16k4_f32}
+  - {<<: *mfma_f32, name: mfma_tf32_128x128, architectures: [gfx942], block: [128, 128, 32],
+     wave: [64, 64], atom: m16n16k8_tf32}
+  - &mfma_f64 {<<: *mfma, name: mfma_f64_64x64, types: [float64], block: [64, 64, 16],
+     wave: [32, 32], atom: m16n16k4_f64, stages: 2}
 
   # gfx950 has 64 banks, so its swizzles differ, and room for two stages.
   - &mfma950
@@ -497,26 +484,15 @@ tiles:
     wave: [64, 64]
     atom: m16n16k32
     stages: 2
-
-  - <<: *mfma950
-    name: mfma950_256x128
-    block: [256, 128, 64]
-    wave: [128, 64]
-
-  - <<: *mfma950
-    name: mfma950_16x128
-    block: [16, 128, 128]
-    wave: [16, 32]
-    copy: warp_raked
-
-  - <<: *mfma_f32
-    name: mfma950_f32_128x64
-    architectures: [gfx950]
-    stages: 2
-
-  - <<: *mfma_f64
-    name: mfma950_f64_64x64
-    architectures: [gfx950]
+    load: direct
+    mn_major: {read: spread_rows, swizzle: lane_groups, transpose: true}
+  - {<<: *mfma950, name: mfma950_256x256, block: [256, 256, 64], wave: [128, 64],
+     schedule: pingpong, blocks_per_sm: 1}
+  - {<<: *mfma950, name: mfma950_256x128, block: [256, 128, 64], schedule: pingpong,
+     blocks_per_sm: 1}
+  - {<<: *mfma950, name: mfma950_16x128, block: [16, 128, 128], wave: [16, 32], copy: warp_raked}
+  - {<<: *mfma_f32, name: mfma950_f32_128x64, architectures: [gfx950], stages: 2, load: direct}
+  - {<<: *mfma_f64, name: mfma950_f64_64x64, architectures: [gfx950], load: direct}
 
   - &wmma11
     <<: *mfma
@@ -527,29 +503,39 @@ tiles:
     wave: [32, 32]
     atom: m16n16k16_gfx11
     stages: 2
+  - {<<: *wmma11, name: wmma11_128x128, block: [128, 128, 32], wave: [64, 32]}
+  - {<<: *wmma11, name: wmma11_16x64, block: [16, 64, 64], wave: [16, 32]}
+  - &wmma12 {<<: *wmma11, name: wmma12_64x64, architectures: [gfx1201], atom: m16n16k16_gfx12}
+  - {<<: *wmma12, name: wmma12_128x128, block: [128, 128, 32], wave: [64, 32]}
+  - {<<: *wmma12, name: wmma12_16x64, block: [16, 64, 64], wave: [16, 32]}
 
-  - <<: *wmma11
-    name: wmma11_128x128
-    block: [128, 128, 32]
-    wave: [64, 32]
-
-  - <<: *wmma11
-    name: wmma11_16x64
-    block: [16, 64, 64]
-    wave: [16, 32]
-
-  - &wmma12
-    <<: *wmma11
-    name: wmma12_64x64
-    architectures: [gfx1201]
-    atom: m16n16k16_gfx12
-
-  - <<: *wmma12
-    name: wmma12_128x128
-    block: [128, 128, 32]
-    wave: [64, 32]
-
-  - <<: *wmma12
-    name: wmma12_16x64
-    block: [16, 64, 64]
-    wave: [16, 32]
+  # 8-bit operands have no mn_major: one whose K is not contiguous is packed. Each float8 tile
+  # lists its card's own encoding, and is 128 deep, like a block of scales.
+  - &mfma_i8
+    name: mfma_i8_128x128
+    family: mfma
+    architectures: [gfx942]
+    types: [int8]
+    block: [128, 128, 128]
+    wave: [64, 64]
+    atom: m16n16k32_i8
+    stages: 1
+    blocks_per_sm: 2
+    copy: block_raked
+    k_major: {read: spread_rows, swizzle: xor}
+  - {<<: *mfma_i8, name: mfma90a_i8_128x128, architectures: [gfx90a], atom: m16n16k16_i8}
+  - &mfma_f8 {<<: *mfma_i8, name: mfma_f8_64x64, types: [float8_e4m3fnuz, float8_e5m2fnuz],
+     block: [64, 64, 128], wave: [32, 32], atom: m16n16k32_f8, stages: 2}
+  - {<<: *mfma_f8, name: mfma_f8_256x256, block: [256, 256, 128], wave: [128, 64], stages: 1,
+     schedule: pingpong, blocks_per_sm: 1}
+  - {<<: *mfma_i8, name: mfma950_i8_128x128, architectures: [gfx950], atom: m16n16k64_i8,
+     stages: 2, load: direct}
+  - &mfma950_f8 {<<: *mfma_f8, name: mfma950_f8_64x64, architectures: [gfx950],
+     types: [float8_e4m3fn, float8_e5m2], atom: m16n16k128_f8, load: direct}
+  - {<<: *mfma950_f8, name: mfma950_f8_256x256, block: [256, 256, 128], wave: [128, 64],
+     schedule: pingpong, blocks_per_sm: 1}
+  - &wmma_i8 {<<: *mfma_i8, name: wmma11_i8_128x128, family: wmma, architectures: [gfx1100],
+     wave: [64, 32], atom: m16n16k16_gfx11_i8}
+  - {<<: *wmma_i8, name: wmma12_i8_128x128, architectures: [gfx1201], atom: m16n16k16_gfx12_i8}
+  - {<<: *wmma_i8, name: wmma12_f8_128x128, architectures: [gfx1201],
+     types: [float8_e4m3fn, float8_e5m2], atom: m16n16k16_gfx12_f8}

@@ -3,6 +3,7 @@
 import ctypes
 import itertools
 import json
+import math
 import random
 from pathlib import Path
 
@@ -10,27 +11,31 @@ import emulator
 import pytest
 import torch
 
-import torch_tilegemm
-from torch_tilegemm import _spec, gemm, grouped_gemm, reference
+from torch_tilegemm import _spec, explain, gemm, grouped_gemm, reference
 from torch_tilegemm._tools.check import draw_grouped_case, verify
 
 TESTS = Path(__file__).resolve().parent
 # The output of AMD's matrix instruction calculator, kept beside the repository.
 AMD_TABLES = TESTS.parents[1] / "shared" / "mfma_layouts.json"
 
-# Every instruction that the kernels use, by its name in those tables, and its emulation.
+# The kernels' instructions by their names in those tables, which lack gfx950's 8-bit ones.
 INSTRUCTIONS = {
     "gfx90a": {
         "v_mfma_f32_16x16x16f16": "mfma_16_f16",
         "v_mfma_f32_16x16x16bf16_1k": "mfma_16_bf16",
         "v_mfma_f32_16x16x4f32": "mfma_4_f32",
         "v_mfma_f64_16x16x4f64": "mfma_4_f64",
+        "v_mfma_i32_16x16x16i8": "mfma_16_i8",
     },
     "gfx942": {
         "v_mfma_f32_16x16x16_f16": "mfma_16_f16",
         "v_mfma_f32_16x16x16_bf16": "mfma_16_bf16",
         "v_mfma_f32_16x16x4_f32": "mfma_4_f32",
         "v_mfma_f64_16x16x4_f64": "mfma_4_f64",
+        "v_mfma_f32_16x16x8_xf32": "mfma_8_xf32",
+        "v_mfma_i32_16x16x32_i8": "mfma_32_i8",
+        "v_mfma_f32_16x16x32_fp8_fp8": "mfma_32_fp8",
+        "v_mfma_f32_16x16x32_bf8_bf8": "mfma_32_bf8",
     },
     "gfx950": {
         "v_mfma_f32_16x16x32_f16": "mfma_32_f16",
@@ -39,10 +44,13 @@ INSTRUCTIONS = {
     "gfx1100": {
         "v_wmma_f32_16x16x16_f16": "wmma_gfx11_f16",
         "v_wmma_f32_16x16x16_bf16": "wmma_gfx11_bf16",
+        "v_wmma_i32_16x16x16_iu8": "wmma_gfx11_i8",
     },
     "gfx1201": {
         "v_wmma_f32_16x16x16_f16": "wmma_gfx12_f16",
         "v_wmma_f32_16x16x16_bf16": "wmma_gfx12_bf16",
+        "v_wmma_i32_16x16x16_iu8": "wmma_gfx12_i8",
+        "v_wmma_f32_16x16x16_fp8_fp8": "wmma_gfx12_fp8",
     },
 }
 A_16_BIT_TILE = {
@@ -52,6 +60,21 @@ A_16_BIT_TILE = {
     "gfx1100": "wmma11_64x64",
     "gfx1201": "wmma12_64x64",
 }
+
+INT8_TILE = {
+    "gfx90a": "mfma90a_i8_128x128",
+    "gfx942": "mfma_i8_128x128",
+    "gfx950": "mfma950_i8_128x128",
+    "gfx1100": "wmma11_i8_128x128",
+    "gfx1201": "wmma12_i8_128x128",
+}
+FLOAT8_TILE = {
+    "gfx942": "mfma_f8_64x64",
+    "gfx950": "mfma950_f8_64x64",
+    "gfx1201": "wmma12_f8_128x128",
+}
+OCP = torch.float8_e4m3fn, torch.float8_e5m2
+FNUZ = torch.float8_e4m3fnuz, torch.float8_e5m2fnuz
 
 
 class Place(ctypes.Structure):
@@ -100,6 +123,28 @@ def test_each_die_takes_one_run_of_work_items(tables):
         assert [tables.order_by_die(block, blocks) for block in by_die] == list(range(blocks))
 
 
+def loads_over_the_least(architecture, name, units, size, planned_as):
+    """The rows of a and columns of b that a die's blocks load at a time, over a square patch's."""
+    library = emulator.build(architecture, [name], probes=[TESTS / "amd_tile_order.cpp"])
+    corners = torch.empty((size // 256) ** 2, 2, dtype=torch.int64)
+    pointer = ctypes.c_void_p(corners.data_ptr())
+    emulator.load(library).place_blocks(planned_as.encode(), units, size, pointer)
+    assert len(corners.unique(dim=0)) == len(corners)
+    rounds = [blocks for die in range(8) for blocks in corners[die::8].split(units // 8)]
+    lines = [len(blocks[:, 0].unique()) + len(blocks[:, 1].unique()) for blocks in rounds]
+    return sum(lines) / len(lines) / (2 * math.sqrt(units // 8))
+
+
+@pytest.mark.parametrize(
+    ("architecture", "name", "units"),
+    [("gfx942", "mfma_256x256", 304), ("gfx950", "mfma950_256x256", 256)],
+)
+def test_a_die_loads_little_more_than_it_must(architecture, name, units):
+    for size in 4096, 6144, 8192, 12288, 16384:
+        assert loads_over_the_least(architecture, name, units, size, architecture) <= 1.15
+        assert loads_over_the_least(architecture, name, units, size, "gfx90a") > 1.15
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("architecture", A_16_BIT_TILE)
 def test_only_gfx90a_flushes_subnormals(architecture, dtype):
@@ -119,36 +164,89 @@ def test_an_fma_tile_keeps_subnormals_on_gfx90a():
         assert gemm(a, b, tile="fma_f32_64x128").unique().item() == 2.0**-10
 
 
-@pytest.mark.parametrize("architecture", ["gfx942", "gfx1100"])
+@pytest.mark.parametrize("architecture", INT8_TILE)
 def test_int8_is_exact_and_scales(architecture):
-    a = integers(70, 301, dtype=torch.int8, most=127)
-    b = integers(301, 37, dtype=torch.int8, most=127)
+    a = integers(70, 304, dtype=torch.int8, most=127)
+    b = integers(37, 304, dtype=torch.int8, most=127).T
+    a[0], b[:, 0] = -128, -128
     scales = {"a_scale": 2.0 ** integers(70, 1, dtype=torch.float32), "b_scale": torch.tensor(0.5)}
-    with emulator.attached(architecture, ["fma_i8*"]):
-        for x, y in in_each_order(a, b):
-            assert torch.equal(gemm(x, y), a.int() @ b.int())
+    with emulator.attached(architecture, [INT8_TILE[architecture]]):
+        plan = explain(a, b)
+        assert not plan.copies_a and not plan.copies_b
+        for x, y in in_each_order(a[:, :301], b[:301]):
+            assert torch.equal(gemm(x, y), x.int() @ y.int())
         assert torch.equal(gemm(a, b, **scales), reference.gemm(a, b, **scales))
 
 
-@pytest.mark.parametrize("architecture", A_16_BIT_TILE)
-def test_every_float8_value_has_pytorchs_meaning(architecture):
-    """gfx942's own float8 has another encoding, so the operands are widened while packing."""
-    types = torch.float8_e4m3fn, torch.float8_e5m2
-    with emulator.attached(architecture, [A_16_BIT_TILE[architecture]]):
-        for a_type, b_type in itertools.product(types, repeat=2):
-            a = torch.arange(256, dtype=torch.uint8).view(a_type)[:, None]
-            b = torch.tensor([[1, -2, 0.5]]).to(b_type)
-            expected = a.float() * b.float()
-            for result in gemm(a, b), gemm(b.T, a.T).T:
-                torch.testing.assert_close(result.float(), expected, rtol=0, atol=0, equal_nan=True)
+def test_int8_sums_wrap():
+    a = torch.full((1, 2**17 + 16), -128, dtype=torch.int8)
+    with emulator.attached("gfx1201", [INT8_TILE["gfx1201"]]):
+        assert gemm(a, a.T, tile=f"{INT8_TILE['gfx1201']}/split=1").item() == -(2**31) + 2**18
 
-        a, b = integers(70, 301, dtype=types[0]), integers(301, 37, dtype=types[1])
-        scales = {
-            "a_scale": 2.0 ** integers(70, 1, dtype=torch.float32),
-            "b_scale": 2.0 ** integers(1, 37, dtype=torch.float32),
-        }
-        for x, y in in_each_order(a, b):
-            assert torch.equal(gemm(x, y, **scales), reference.gemm(a, b, **scales))
+
+def assert_every_value_is_kept(a_type, b_type):
+    a = torch.arange(256, dtype=torch.uint8).view(a_type)[:, None]
+    b = torch.tensor([[1, -2, 0.5]]).to(b_type)
+    for result in gemm(a, b), gemm(b.T, a.T).T:
+        expected = a.float() * b.float()
+        torch.testing.assert_close(result.float(), expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("architecture", FLOAT8_TILE)
+def test_a_cards_own_float8_is_multiplied_where_it_lies(architecture):
+    scales = {
+        "a_scale": 2.0 ** integers(70, 1, dtype=torch.float32),
+        "b_scale": 2.0 ** integers(1, 37, dtype=torch.float32),
+    }
+    own, other = (FNUZ, OCP) if architecture == "gfx942" else (OCP, FNUZ)
+    with emulator.attached(architecture, [FLOAT8_TILE[architecture]]):
+        for a_type, b_type in itertools.product(own, repeat=2):
+            assert_every_value_is_kept(a_type, b_type)
+            a, b = integers(70, 304, dtype=a_type), integers(37, 304, dtype=b_type).T
+            plan = explain(a, b, **scales)
+            assert not plan.copies_a and not plan.copies_b
+            assert torch.equal(gemm(a, b, **scales), reference.gemm(a, b, **scales))
+        with pytest.raises(RuntimeError, match="can't multiply"):
+            gemm(a, b.float().to(other[0]), tile=FLOAT8_TILE[architecture])
+
+
+def test_widening_keeps_every_float8_value():
+    with emulator.attached("gfx942", [A_16_BIT_TILE["gfx942"]]):
+        for a_type, b_type in itertools.product(OCP + FNUZ, repeat=2):
+            assert_every_value_is_kept(a_type, b_type)
+
+
+def test_tf32_rounds_to_nearest_and_keeps_what_is_not_finite():
+    step = 2**-10
+    values = [1 + 0.49 * step, 1 + 0.51 * step, -1 - 0.51 * step, math.inf, 0, 0]
+    a = torch.tensor(values)[:, None]
+    a.view(torch.int32)[-2:, 0] = torch.tensor([0x7F800001, 0x7FFFFFFF])  # NaNs.
+    expected = torch.tensor([1, 1 + step, -1 - step, math.inf, math.nan, math.nan])[:, None]
+    one = torch.ones(1, 1)
+    with emulator.attached("gfx942", ["mfma_tf32_128x128"]):
+        for result in gemm(a, one, precision="tf32"), gemm(one, a.T, precision="tf32").T:
+            torch.testing.assert_close(result, expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "name"),
+    [("gfx942", "mfma_256x256"), ("gfx950", "mfma950_256x256"), ("gfx950", "mfma950_128x128")],
+)
+def test_rows_too_far_apart_for_a_buffer_give_the_same_bits(architecture, name):
+    """Only the pages that the matrices touch are ever mapped."""
+    generator = torch.Generator().manual_seed(0)
+    a, b = (torch.randn(*size, generator=generator).bfloat16() for size in ((24, 200), (200, 24)))
+    memory = torch.empty(200 << 24, dtype=torch.bfloat16)
+    far_a = memory.as_strided(a.shape, (1 << 27, 1)).copy_(a)
+    far_b = memory.as_strided(b.shape, (1 << 24, 1), 1024).copy_(b)
+    options = {"tile": f"{name}/split=1", "out_dtype": torch.float32}
+    with emulator.attached(architecture, [name]):
+        near = gemm(a, b, **options)
+        torch.testing.assert_close(near, a.float() @ b.float())
+        for x, y in (far_a, b), (a, far_b):
+            plan = explain(x, y, **options)
+            assert not plan.copies_a and not plan.copies_b
+            assert torch.equal(gemm(x, y, **options), near)
 
 
 @pytest.mark.parametrize("architecture", ["gfx942", "gfx950", "gfx1100", "gfx1201"])
@@ -166,26 +264,52 @@ def test_groups_run_on_the_matrix_kernel(architecture):
             assert torch.equal(grouped_gemm(a, b, bad_offsets), expected)
 
 
+# One type and one order of the operands, since each fault compiles its tile again.
+FAULTY_TILES = """
+  - &staged {<<: *mfma_i8, name: staged, block: [64, 64, 64], wave: [32, 32]}
+  - &turns {<<: *staged, name: staged_turns, block: [128, 64, 64], schedule: pingpong}
+  - &direct {<<: *mfma_i8, name: direct, architectures: [gfx950], atom: m16n16k64_i8, stages: 2,
+     load: direct, block: [64, 64, 64], wave: [32, 32]}
+  - {<<: *direct, name: direct_turns, block: [128, 64, 64], schedule: pingpong}
+"""
+LOOP, FEED = "hip/matrix_gemm.h", "hip/matrix_feed.h"
 FAULTS = {
-    "none": None,
-    "no barrier after the store": (
-        "hip/matrix_gemm.h",
-        ("stage.b);\n      arch::sync_block();", "stage.b);"),
+    "no barrier before the store": ("staged", LOOP, "Config::kStages == 1", "false"),
+    "no barrier after the store": ("staged", LOOP, "(!kDirect) arch::sync", "(false) arch::sync"),
+    "no zeros after K": ("staged", FEED, "depth < Config::kBlockK", "false"),
+    "no mask at the edge": ("staged", FEED, "< lines_ ? offset : kRange", "< 0 ? kRange : offset"),
+    "a fetch before the first tile": ("staged", LOOP, "tiles_left_ > 2", "tiles_left_ > 1"),
+    "a refill while others read": (
+        "staged_turns",
+        LOOP,
+        "    multiply_in_turn<2>(sums, last, 0);\n    refill();",
+        "    refill();\n    multiply_in_turn<2>(sums, last, 0);",
     ),
-    "no barrier before the next store": ("hip/matrix_gemm.h", ("kStages == 1", "false")),
-    "a partial chunk loaded whole": ("hip/matrix_operand.h", (" + kChunk - 1))", "))")),
+    "no wait": ("direct", LOOP, "arch::wait_for_loads<0>();\n", ";\n"),
+    "no wait at the end": ("direct", LOOP, "arch::wait_for_loads<0>();  //", ";  //"),
+    "one load too many in flight": ("direct_turns", LOOP, "loads<FeedOfA", "loads<1 + FeedOfA"),
 }
 
 
-@pytest.mark.parametrize("fault", FAULTS)
-def test_the_emulator_catches_a_fault_in_the_matrix_kernel(fault):
-    a, b = integers(130, 101, dtype=torch.float32), integers(101, 70, dtype=torch.float32)
-    edits = dict([FAULTS[fault]]) if FAULTS[fault] else None
-    with emulator.attached("gfx942", ["mfma_f32_128x64"], edits=edits):
-        assert [tile.family for tile in torch_tilegemm.tiles("cpu")] == ["mfma"]
+def is_right(name, folder, edits=None):
+    (spec := folder / "tiles.yaml").write_text(_spec.DEFAULT_PATH.read_text() + FAULTY_TILES)
+    # In the middle of their memory, so that a stray load meets the fence.
+    a, b = (integers(400, 384, dtype=torch.int8)[1:rows, 64:315] for rows in (131, 71))
+    architecture = "gfx950" if name.startswith("direct") else "gfx942"
+    with emulator.attached(architecture, [name], spec=spec, edits=edits):
         try:
-            right = all(torch.equal(gemm(x, y), a @ b) for x, y in in_each_order(a, b))
+            return torch.equal(gemm(a, b.T, tile=f"{name}/split=1"), a.int() @ b.int().T)
         except RuntimeError as error:
             assert str(error).startswith("emulator:")
-            right = False
-    assert right == (fault == "none")
+            return False
+
+
+@pytest.mark.parametrize("name", sorted({name for name, *_ in FAULTS.values()}))
+def test_the_tiles_that_get_faults_are_right_without_them(name, tmp_path):
+    assert is_right(name, tmp_path)
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_the_emulator_catches_a_fault_in_the_matrix_kernel(fault, tmp_path):
+    name, header, old, new = FAULTS[fault]
+    assert not is_right(name, tmp_path, {header: (old, new)})

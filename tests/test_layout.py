@@ -48,7 +48,9 @@ def test_every_byte_is_written_once_and_read(tile):
     for view in views_of(tile, tile.hardware[0]):
         for access in view.accesses:
             starts = [access.address(t, r) for t in range(tile.threads) for r in access.registers]
-            found = starts if access.kind == "write" else set(starts)
+            # Where a tile has fewer chunks than the block has threads, some repeat others' writes.
+            is_tiny = view.layout.size_bytes < 16 * tile.threads
+            found = starts if access.kind == "write" and not is_tiny else set(starts)
             layout = view.layout
             pitch = layout.row_bytes + layout.padding_bytes
             places = range(0, layout.size_bytes, access.width)

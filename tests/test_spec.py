@@ -256,13 +256,12 @@ def test_select():
         spec.select(["sm_75"])
 
 
-def test_a_sample_has_each_family_and_atom_once_on_each_architecture():
+def test_a_sample_has_each_kind_once_on_each_architecture():
     spec = load()
     sample = spec.select(spec.architectures, sample=True)
     for name in spec.architectures:
         some, every = (
-            [(tile.family, tile.atom, tile.math) for tile in selection.select([name]).tiles]
-            for selection in (sample, spec)
+            [tile.kind for tile in selection.select([name]).tiles] for selection in (sample, spec)
         )
         assert some == list(dict.fromkeys(every))
 

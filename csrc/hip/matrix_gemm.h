@@ -1,24 +1,180 @@
-// The GEMM kernel for AMD's matrix cores: global memory -> registers -> LDS -> MFMA or WMMA.
+// The GEMM kernel for AMD's matrix cores: global memory -> LDS -> MFMA or WMMA.
 //
-// While the waves multiply one tile of K out of LDS, the next is on its way into their registers.
-// With one stage a barrier guards each side of the store to LDS; with two, one barrier does both.
-// The compiler places every wait.
+// K is walked from its last tile to its first. Only the last can end early, and it is loaded before
+// the loop, which therefore has no branch but its own. While one tile is multiplied, the next is on
+// its way: into registers, or on gfx950 straight into a second stage of LDS.
 //
-// Neither operand is transposed on the way, since these GPUs have no instruction for it. LDS holds
-// each as it lies in memory. Where M or N is contiguous, a lane reads neighbouring rows at once and
-// gives one to each atom, so the rows of the sums depend on the operand's order too.
+// In ping-pong, each SIMD has one wave of either half of the block, and the second half runs one
+// barrier late. So one multiplies while the other moves data. With two steps to a tile:
+//
+//   barrier       |        |          |        |          |        |          |
+//   first half    | read 0 | multiply | read 1 | multiply | refill | multiply | read 0
+//   second half   |  ...   | read 0   | multiply | read 1 | multiply | refill | multiply
+//
+// Both halves have read a stage before either refills it, and have refilled before either reads on.
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "hip/arch/argument.h"
 #include "hip/arch/atoms.h"
 #include "hip/block_order.h"
-#include "hip/matrix_operand.h"
-#include "kernels/staging.h"
-#include "tile/gemm.h"
+#include "hip/matrix_feed.h"
+#include "hip/matrix_fragment.h"
+#include "hip/matrix_sums.h"
 
 namespace tilegemm::detail {
+
+// Sums one work item's products, for a of type T and b of type U.
+template <class Config, int kProducts, class T, class U, class OrderOfA, class OrderOfB>
+class MatrixLoop {
+  using Atom = typename Config::template Atom<U, T>;  // MatrixSums exchanges the operands.
+  using FeedOfA = MatrixFeed<T, OrderOfA, Config>;
+  using FeedOfB = MatrixFeed<U, OrderOfB, Config>;
+  static constexpr int kBlockK = Config::kBlockK;
+  static constexpr int kSteps = kBlockK / MatrixFragment<T, OrderOfA>::kDepth;
+  static constexpr bool kDirect = Config::kLoadsDirect;
+
+  struct Stage {
+    typename FeedOfA::Shared a;
+    typename FeedOfB::Shared b[kProducts];
+  };
+  static_assert(Config::kStages * sizeof(Stage) <= Config::kSharedBytes);
+  static constexpr int kToOtherStage = (Config::kStages - 1) * sizeof(Stage);
+
+  struct Step {
+    MatrixFragment<T, OrderOfA> a;
+    MatrixFragment<U, OrderOfB> b[kProducts];
+
+    TILEGEMM_DEVICE Step(Stage& stage, int step) {
+      a.read(stage.a, step);
+      TILEGEMM_UNROLL
+      for (int i = 0; i < kProducts; ++i) b[i].read(stage.b[i], step);
+    }
+  };
+
+ public:
+  TILEGEMM_DEVICE MatrixLoop(const Launch& launch, const WorkItem& item)
+      : a_(panel_of_a(launch, item)),
+        b_(operands_of_b<kProducts>(launch, item,
+                                    [](const Panel& panel) { return FeedOfB(panel); })),
+        depth_(item.k_end - item.k_begin) {}
+
+  // The outer loop runs once, unless an operand's rows are too far apart to fetch.
+  template <class Sums>
+  TILEGEMM_DEVICE void run(Sums& sums) {
+    const bool is_near = a_.is_near() && b_[0].is_near();
+    const bool is_late = arch::of_first_lane(arch::thread_index()) >= Config::kThreads / 2;
+    TILEGEMM_NO_UNROLL
+    for (int tiles = (depth_ + kBlockK - 1) / kBlockK; tiles > 0; tiles = is_near ? 0 : tiles - 1) {
+      tiles_left_ = arch::of_first_lane(is_near ? tiles : 1);
+      start(tiles - 1);
+      if (Config::kPingpong && is_late) turn();
+      TILEGEMM_NO_UNROLL
+      do {
+        if constexpr (Config::kPingpong) {
+          multiply_in_turns(sums);
+        } else {
+          multiply_together(sums);
+        }
+        stage_ ^= kToOtherStage;
+      } while (--tiles_left_ != 0);
+      if (Config::kPingpong && !is_late) turn();
+      if constexpr (kDirect) arch::wait_for_loads<0>();  // The zeros that follow the last tile.
+    }
+  }
+
+ private:
+  // Brings a tile to LDS, and fetches the next.
+  TILEGEMM_DEVICE void start(int k_tile) {
+    const int thread =
+        arch::anew(arch::thread_index());  // Or its addresses would stay in registers.
+    const int depth = smaller(depth_ - k_tile * kBlockK, int{kBlockK});
+    const auto a = a_.load(thread, k_tile, depth);
+    typename FeedOfB::Chunks b[kProducts];
+    TILEGEMM_UNROLL
+    for (int i = 0; i < kProducts; ++i) b[i] = b_[i].load(thread, k_tile, depth);
+    stage_ = 0;
+    fetch(tiles_left_ > 1, next_stage());
+
+    FeedOfA::store(thread, a, depth, stage().a);
+    TILEGEMM_UNROLL
+    for (int i = 0; i < kProducts; ++i) FeedOfB::store(thread, b[i], depth, stage().b[i]);
+    arch::sync_shared();
+  }
+
+  template <class Sums>
+  TILEGEMM_DEVICE void multiply_together(Sums& sums) {
+    TILEGEMM_UNROLL
+    for (int index = 0; index < kSteps; ++index) {
+      const Step step(stage(), index);
+      sums.template add<Atom>(step.a, step.b);
+    }
+    arch::keep_order();
+    if constexpr (kDirect) arch::wait_for_loads<0>();
+    if constexpr (kDirect || Config::kStages == 1) arch::sync_shared();
+    refill();
+    if constexpr (!kDirect) arch::sync_shared();
+  }
+
+  template <class Sums>
+  TILEGEMM_DEVICE void multiply_in_turns(Sums& sums) {
+    TILEGEMM_UNROLL
+    for (int index = 0; index < kSteps - 1; ++index) {
+      multiply_in_turn<1>(sums, Step(stage(), index), 0);
+    }
+    const Step last(stage(), kSteps - 1);
+    multiply_in_turn<2>(sums, last, 0);
+    refill();
+    if constexpr (kDirect) arch::wait_for_loads<FeedOfA::kChunks + kProducts * FeedOfB::kChunks>();
+    multiply_in_turn<2>(sums, last, 1);
+  }
+
+  template <int kParts, class Sums>
+  static TILEGEMM_DEVICE void multiply_in_turn(Sums& sums, const Step& step, int part) {
+    turn();
+    arch::set_priority<1>();
+    sums.template add<Atom, kParts>(step.a, step.b, part);
+    arch::set_priority<0>();
+    turn();
+  }
+
+  static TILEGEMM_DEVICE void turn() {
+    arch::keep_order();
+    arch::sync_shared();
+    arch::keep_order();
+  }
+
+  // Once the tile in hand has been read: stores the next if it is in registers, and fetches the one
+  // after that.
+  TILEGEMM_DEVICE void refill() {
+    if constexpr (!kDirect) {
+      a_.put(next_stage().a);
+      TILEGEMM_UNROLL
+      for (int i = 0; i < kProducts; ++i) b_[i].put(next_stage().b[i]);
+    }
+    fetch(tiles_left_ > 2, stage());
+  }
+
+  TILEGEMM_DEVICE void fetch(bool is_wanted, Stage& target) {
+    a_.fetch(is_wanted, target.a);
+    TILEGEMM_UNROLL
+    for (int i = 0; i < kProducts; ++i) b_[i].fetch(is_wanted, target.b[i]);
+  }
+
+  static TILEGEMM_DEVICE Stage& stage_at(int offset) {
+    return *reinterpret_cast<Stage*>(arch::shared_memory() + offset);
+  }
+  TILEGEMM_DEVICE Stage& stage() const { return stage_at(stage_); }
+  TILEGEMM_DEVICE Stage& next_stage() const { return stage_at(stage_ ^ kToOtherStage); }
+
+  FeedOfA a_;
+  Array<FeedOfB, kProducts> b_;
+  int depth_;
+  int tiles_left_ = 0;  // For the inner loop, with the one in hand.
+  int stage_ = 0;       // The byte at which that one lies.
+};
 
 // A kernel for each pair of orders: in a shared one, the addresses of all four would hold
 // registers.
@@ -27,64 +183,10 @@ struct MatrixKernel {
   using Params = Launch;
   using OrderOfA = typename Config::template A<kAMajor>;
   using OrderOfB = typename Config::template B<kBMajor>;
-  static constexpr int kProducts = Program::kProducts;
   static constexpr bool kOnTarget = Config::kOnTarget;
   static constexpr int kThreads = Config::kThreads;
   static constexpr int kMinBlocks = Config::kBlocksPerSm;
   static constexpr int kSharedBytes = Config::kSharedBytes;
-  static constexpr int kStages = Config::kStages;
-  static constexpr int kBlockK = Config::kBlockK;
-
-  using Sums = RegisterTile<typename Config::Sum,
-                            Distribution<typename OrderOfA::SumAxis, typename OrderOfB::SumAxis>>;
-
-  template <class T>
-  static TILEGEMM_DEVICE void main_loop(const Launch& launch, const WorkItem& item,
-                                        Sums (&sums)[kProducts]) {
-    using Atom = typename Config::template Atom<T>;
-    using A = MatrixOperand<T, OrderOfA, kBlockK>;
-    using B = MatrixOperand<T, OrderOfB, kBlockK>;
-    struct Stage {
-      typename A::Shared a;
-      typename B::Shared b[kProducts];
-    };
-    static_assert(kStages * sizeof(Stage) <= kSharedBytes);
-    Stage* stages = reinterpret_cast<Stage*>(arch::shared_memory());
-
-    A a(panel_of_a(launch, item));
-    auto b = operands_of_b<kProducts>(launch, item, [](const Panel& panel) { return B(panel); });
-    const auto fetch = [&](int64_t k_tile) TILEGEMM_INLINE_LAMBDA {
-      a.fetch(k_tile);
-      TILEGEMM_UNROLL
-      for (int i = 0; i < kProducts; ++i) b[i].fetch(k_tile);
-    };
-    fetch(0);
-
-    const int64_t k_tiles = ceil_div(item.k_end - item.k_begin, kBlockK);
-    TILEGEMM_NO_UNROLL
-    for (int64_t k_tile = 0; k_tile < k_tiles; ++k_tile) {
-      Stage& stage = stages[k_tile % kStages];
-      a.put(k_tile, stage.a);
-      TILEGEMM_UNROLL
-      for (int i = 0; i < kProducts; ++i) b[i].put(k_tile, stage.b[i]);
-      arch::sync_block();
-
-      if (k_tile + 1 < k_tiles) fetch(k_tile + 1);
-
-      TILEGEMM_UNROLL
-      for (int step = 0; step < kBlockK / A::kStepK; ++step) {
-        const auto a_fragment = A::read(stage.a, step);
-        TILEGEMM_UNROLL
-        for (int i = 0; i < kProducts; ++i) {
-          const auto b_fragment = B::read(stage.b[i], step);
-          gemm<Atom>(A::template by_atom<Atom>(a_fragment), B::template by_atom<Atom>(b_fragment),
-                     reshape<Atom::DistributionC::kRegisters, A::Read::Rows::kRegisters,
-                             B::Read::Rows::kRegisters>(sums[i]));
-        }
-      }
-      if constexpr (kStages == 1) arch::sync_block();
-    }
-  }
 
   // The planner gives each work item a block. A loop over items would cost a quarter more
   // registers, for addresses that the compiler then keeps from one item to the next.
@@ -94,12 +196,30 @@ struct MatrixKernel {
                     order_by_die(arch::block_index(), blocks), blocks);
     WorkItem item;
     if (!queue.next(item)) return;
+    keep_in_scalar_registers(item);
 
-    Sums sums[kProducts] = {};
-    with_listed_type<Config::kTypes>(launch.a.type, [&](auto tag) TILEGEMM_INLINE_LAMBDA {
-      main_loop<typename decltype(tag)::Type>(launch, item, sums);
+    MatrixSums<Config, Program, OrderOfA, OrderOfB> sums;
+    const auto multiply = [&]<class T, class U>(TypeTag<T>, TypeTag<U>) TILEGEMM_INLINE_LAMBDA {
+      MatrixLoop<Config, Program::kProducts, T, U, OrderOfA, OrderOfB>(launch, item).run(sums);
+    };
+    with_listed_type<Config::kTypes>(launch.a.type, [&](auto a) TILEGEMM_INLINE_LAMBDA {
+      if constexpr (Config::kMixesFloat8) {
+        with_listed_type<Config::kTypes>(launch.b.type,
+                                         [&](auto b) TILEGEMM_INLINE_LAMBDA { multiply(a, b); });
+      } else {
+        multiply(a, a);
+      }
     });
-    finish_tile<Program, kThreads, kSharedBytes>(arch::reread(launch), item, sums);
+    sums.finish(arch::reread(launch), item);
+  }
+
+  // Finding it takes vector instructions, after which it would stay in each lane's registers.
+  static TILEGEMM_DEVICE void keep_in_scalar_registers(WorkItem& item) {
+    const auto keep = [](auto&... fields) TILEGEMM_INLINE_LAMBDA {
+      ((fields = uint32_t(arch::of_first_lane(int(fields)))), ...);
+    };
+    keep(item.row, item.column, item.k_begin, item.k_end, item.rows, item.columns, item.outer,
+         item.inner, item.split);
   }
 };
 

@@ -25,6 +25,12 @@ struct Device {
   // How many clusters of each size run at once, at one block to a multiprocessor. A cluster stays
   // within a group of multiprocessors, so the larger sizes leave some idle.
   int resident_clusters[kLargestCluster + 1] = {};
+
+  // MI300 and MI350 have an L2 cache on each die, and hip/block_order.h deals out the tiles by die.
+  int multiprocessors_per_cache() const {
+    const int on_a_die = architecture == "gfx942" ? 38 : architecture == "gfx950" ? 32 : 0;
+    return on_a_die && on_a_die < multiprocessors ? on_a_die : multiprocessors;
+  }
 };
 
 Device query_device(int device);

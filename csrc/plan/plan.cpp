@@ -440,9 +440,9 @@ void arrange_tiles(Launch& launch, const Tile& tile, const Device& device) {
   const bool by_columns = tile.persistent && launch.groups.axis != Groups::Axis::kRows &&
                           shares_a(tile, launch.cluster_m, launch.cluster_n);
 
-  // The tiles in flight read least when they form a square; equal bands leave no thin one.
+  // The tiles that share a cache read least when they form a square; equal bands leave no thin one.
   const double aspect = by_columns ? double(tile_m) / tile_n : double(tile_n) / tile_m;
-  const double side = std::sqrt(aspect * device.multiprocessors / cluster);
+  const double side = std::sqrt(aspect * device.multiprocessors_per_cache() / cluster);
   const uint32_t lines = by_columns ? launch.tiles_n : launch.tiles_m;
   const int64_t bands = std::max<int64_t>(1, std::llround(lines / side));
   launch.order = order_items(launch, ceil_div(lines, bands), by_columns);

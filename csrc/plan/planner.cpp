@@ -25,7 +25,9 @@ std::optional<std::string> objection(const Signature& s, const Tile& tile) {
     for (int bit = 0; bit <= static_cast<int>(DType::kInt64); ++bit) {
       if (tile.types >> bit & 1) types += std::string(" ") + name_of(DType(bit));
     }
-    return std::string("can't multiply ") + name_of(s.type) + "; its types are" + types;
+    const bool mixes = size_of(s.type) == 1 && s.a.type != s.b.type;
+    const std::string other = mixes ? std::string(" by ") + name_of(s.b.type) : "";
+    return std::string("can't multiply ") + name_of(s.type) + other + "; its types are" + types;
   }
   if (tile.math == Math::kTf32 && s.precision != Precision::kTf32) {
     return "rounds to tf32, so it needs precision='tf32'";

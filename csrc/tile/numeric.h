@@ -8,6 +8,8 @@
 
 #if defined(TILEGEMM_NVIDIA_CODE)
 #include "cuda/arch/convert.h"
+#elif defined(TILEGEMM_AMD_CODE)
+#include "hip/arch/convert.h"
 #endif
 
 namespace tilegemm {
@@ -167,8 +169,6 @@ TILEGEMM_HOST_DEVICE T narrow(float value) {
   if constexpr (std::is_same_v<T, BFloat16>) {
 #if defined(TILEGEMM_NVIDIA_CODE)
     return {arch::float_to_bfloat16(value)};
-#elif defined(TILEGEMM_AMD_CODE) && defined(__gfx950__)
-    return bit_cast<BFloat16>(static_cast<__bf16>(value));
 #else
     const uint32_t wide = bit_cast<uint32_t>(value);
     return {
@@ -226,12 +226,10 @@ TILEGEMM_HOST_DEVICE uint32_t convert_pair(float low, float high) {
 #if defined(TILEGEMM_NVIDIA_CODE)
   return std::is_same_v<To, Half> ? arch::floats_to_half_pair(low, high)
                                   : arch::floats_to_bfloat16_pair(low, high);
-#elif defined(TILEGEMM_AMD_CODE) && defined(__gfx950__)
-  using Part = std::conditional_t<std::is_same_v<To, Half>, _Float16, __bf16>;
-  using Wide = float __attribute__((ext_vector_type(2)));
-  using Narrow = Part __attribute__((ext_vector_type(2)));
-  return bit_cast<uint32_t>(__builtin_convertvector(Wide{low, high}, Narrow));
 #else
+#if defined(TILEGEMM_AMD_CODE)
+  if constexpr (std::is_same_v<To, BFloat16>) return arch::floats_to_bfloat16_pair(low, high);
+#endif
   return convert<To>(low).bits | uint32_t{convert<To>(high).bits} << 16;
 #endif
 }

@@ -9,6 +9,11 @@
 #include "kernels/fma.h"
 #include "tile/tiling.h"
 
+#if defined(TILEGEMM_HIP)
+#include "hip/matrix_feed.h"
+#include "hip/matrix_fragment.h"
+#endif
+
 tilegemm::emulator::Place tilegemm::emulator::place;
 
 namespace tilegemm::detail {
@@ -78,12 +83,23 @@ void probe_mma(const char* label) {
   probe<Config, SharedTile<T, Layout, typename Order::Swizzle>, typename Order::Copy, Read>(label);
 }
 
+#if defined(TILEGEMM_HIP)
 template <class Config, class T, class Order>
 void probe_amd(const char* label) {
-  using Read = Oriented<Order::kMajor, typename Order::Read>;
-  using Layout = StoredLayout<Order::kMajor, Read::kRows, Config::kBlockK>;
-  probe<Config, SharedTile<T, Layout, typename Order::Swizzle>,
-        Oriented<Order::kMajor, typename Order::Copy>, Read>(label);
+  using Feed = MatrixFeed<T, Order, Config>;
+  using Fragment = MatrixFragment<T, Order>;
+  static typename Feed::Shared shared;
+  for (int thread = 0; thread < Config::kThreads; ++thread) {
+    emulator::place.thread = thread;
+    Addresses writes, reads;
+    for (int i = 0; i < Feed::kChunks; ++i) writes.push_back(Feed::place(thread, i, shared));
+    for (int i = 0; i < Config::kBlockK / Fragment::kDepth * Fragment::kReads; ++i) {
+      reads.push_back(Fragment::address(shared, i / Fragment::kReads, i % Fragment::kReads));
+    }
+    print(label, "write", sizeof(Chunk), &shared, writes);
+    print(label, "read", Fragment::kVector * sizeof(T), &shared, reads);
+  }
 }
+#endif
 
 }  // namespace tilegemm::detail

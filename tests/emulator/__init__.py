@@ -44,10 +44,11 @@ def select(architecture="sm_90", tiles=None, *, spec=None):
     return dataclasses.replace(selection, tiles=kept)
 
 
-def build(architecture="sm_90", tiles=None, *, spec=None, multiprocessors=8, edits=None):
+def build(architecture="sm_90", tiles=None, *, spec=None, multiprocessors=8, edits=None, probes=()):
     """Returns the path of a kernel library. Only what has changed is compiled.
 
     `edits` maps a header's path under csrc/ to (old text, new text), for the tiles' sources.
+    `probes` are further sources, which can call the library's own functions.
     """
     selection = select(architecture, tiles, spec=spec)
     device = selection.architectures[architecture]
@@ -63,6 +64,7 @@ def build(architecture="sm_90", tiles=None, *, spec=None, multiprocessors=8, edi
     for source in sorted(CSRC.glob("passes/*.cpp")):
         has_wide_waves = device.wave_size == 64 and "kWaveSize" in source.read_text()
         units.append(Unit(source, architecture_flags(twin) if has_wide_waves else ()))
+    units += map(Unit, probes)
     for source in sorted([*CSRC.glob("plan/*.cpp"), *CSRC.glob("launch/*.cpp")]):
         units.append(Unit(source, (*_THROWS, "-Dtilegemm_backend=tilegemm_unfenced_backend")))
     facts = {

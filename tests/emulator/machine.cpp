@@ -41,6 +41,7 @@ struct Copy {
   int bytes;
   int group;
   char data[16];
+  bool must_land = false;
 };
 
 struct Fiber {
@@ -158,6 +159,9 @@ void fiber_main() {
   after_switch();
   for (;;) {
     kernel(kernel_argument);
+    if (!running->copies.empty() && running->copies.back().must_land) {
+      record_failure("a load to shared memory was never waited for");
+    }
     ++threads_finished;
     yield();
   }
@@ -288,6 +292,20 @@ void land_copies(int groups_to_leave) {
     std::memcpy(copies.front().destination, copies.front().data, copies.front().bytes);
     copies.pop_front();
   }
+}
+
+void read_chunk(void* chunk, const char* global) {
+  require_access(global, 1, 16, false);
+  const auto* end =
+      static_cast<const char*>(__asan_region_is_poisoned(const_cast<char*>(global), 16));
+  std::memset(chunk, kNanByte, 16);
+  std::memcpy(chunk, global, end ? end - global : 16);
+}
+
+void start_direct_load(void* shared, const void* chunk) {
+  start_copy(shared, chunk, 16, 16);
+  running->copies.back().must_land = true;
+  commit_copies();
 }
 
 }  // namespace tilegemm::emulator

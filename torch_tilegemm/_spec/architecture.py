@@ -9,7 +9,7 @@ from .document import Value
 # The sets of matrix instructions that an atom or a family can ask for.
 _INSTRUCTIONS = {
     "cuda": ("mma", "mma_sm90", "wgmma"),
-    "hip": ("mfma", "mfma_gfx950", "wmma_gfx11", "wmma_gfx12"),
+    "hip": ("mfma", "mfma_gfx90a", "mfma_gfx942", "mfma_gfx950", "wmma_gfx11", "wmma_gfx12"),
 }
 _KEYS = ("target", "shared_bytes", "wave_size", "banks", "instructions", "flushes_subnormals")
 _OLDEST_CUDA = 80  # The first with cp.async and bfloat16.

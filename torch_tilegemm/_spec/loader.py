@@ -49,7 +49,7 @@ class Spec:
         """Narrows the spec to some architectures.
 
         `names` keeps only the tiles that match a tile name, a family or a pattern such as "mma_*".
-        `sample` keeps, for each architecture, the first tile of each family, atom and math.
+        `sample` keeps, for each architecture, the first tile of each kind.
         """
         chosen = {found.name: found for found in map(self.architecture, architectures)}
         tiles = []
@@ -57,7 +57,7 @@ class Spec:
         for tile in self.tiles if names is None else self._named(names):
             hardware = tuple(a for a in tile.hardware if a.name in chosen)
             if sample:
-                kind = tile.family, tile.atom, tile.math
+                kind = tile.kind
                 hardware = tuple(a for a in hardware if (a, kind) not in sampled)
                 sampled |= {(a, kind) for a in hardware}
             if hardware:

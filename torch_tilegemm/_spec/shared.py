@@ -17,6 +17,7 @@ class SharedLayout:
 
     With "xor", a line is the fewest rows that cover every bank, and the period its chunks. With
     "lane_groups", a line is `group_rows` rows, and the period the chunks that cover every bank.
+    Where a group reads several `rows_at_once`, those move as one, and a finer swizzle parts them.
     With "tma", Hopper's own, lines are as for "xor", and the period is the chunks of a row.
     """
 
@@ -28,6 +29,7 @@ class SharedLayout:
     chunk_bytes: int = VECTOR_BYTES
     padding_bytes: int = 0  # After each row.
     group_rows: int = 1
+    rows_at_once: int = 1
 
     def __post_init__(self) -> None:
         require(
@@ -65,12 +67,30 @@ class SharedLayout:
             "tma": self.row_bytes,
             "none": 0,
         }
-        return max(1, spans[self.swizzle] // self.chunk_bytes)
+        return max(1, spans[self.swizzle] // (self.chunk_bytes * self.rows_at_once))
+
+    @property
+    def _exchanges(self) -> list[tuple[int, int, int]]:
+        """Each XOR, as the bytes of a line, the period and the bytes that move together."""
+        if self.rows_at_once == 1 or self.period == 1:
+            return [(self.line_bytes, self.period, self.chunk_bytes)]
+        line = max(self.row_bytes, self.banks * BANK_BYTES)
+        lines = max(1, self.rows_at_once * self.row_bytes // line)
+        together = self.chunk_bytes * (
+            lines if self.row_bytes > self.chunk_bytes else self.rows_at_once
+        )
+        return [(line, lines, self.chunk_bytes), (self.line_bytes, self.period, together)]
 
     def address(self, row: int, column: int) -> int:
         """The byte offset of an element."""
         offset = row * (self.row_bytes + self.padding_bytes) + column * self.element_bytes
-        return offset ^ (offset // self.line_bytes % self.period * self.chunk_bytes)
+        return self.swizzled(offset)
+
+    def swizzled(self, offset: int) -> int:
+        """Where a byte moves to, and so also where it came from."""
+        for line_bytes, period, chunk_bytes in self._exchanges:
+            offset ^= offset // line_bytes % period * chunk_bytes
+        return offset
 
     def cpp(self) -> str:
         """The swizzle, as csrc/tile/swizzle.h spells it."""
@@ -78,7 +98,10 @@ class SharedLayout:
             return "NoSwizzle"
         if self.swizzle == "xor":
             return f"XorSwizzle<{self.row_bytes}, {self.banks}, {self.chunk_bytes}>"
-        return f"LineSwizzle<{self.line_bytes}, {self.period}, {self.chunk_bytes}>"
+        each = [
+            f"LineSwizzle<{line}, {period}, {chunk}>" for line, period, chunk in self._exchanges
+        ]
+        return each[0] if len(each) == 1 else f"BothSwizzles<{', '.join(each)}>"
 
 
 @dataclass(frozen=True)
@@ -91,6 +114,10 @@ class Operand:
     copy: Distribution  # From global to shared memory.
     read: Distribution | None = None  # To the matrix instruction; repeats to cover the tile.
     ldmatrix: bool = False  # Whether `read` gives the rows that lanes point ldmatrix at.
+    transposes: bool = (
+        False  # Whether `read` gives the runs that lanes point a transposing read at.
+    )
+    direct: bool = False  # Whether `copy` gives the places where chunks land, after the swizzle.
 
     @property
     def label(self) -> str:

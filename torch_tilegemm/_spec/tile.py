@@ -86,6 +86,11 @@ class Tile(ABC):
         return []
 
     @property
+    def kind(self) -> tuple[object, ...]:
+        """What sets its code apart, beyond numbers. A sample of the spec has one tile of each."""
+        return self.family, self.atom, self.math
+
+    @property
     def k_major_only(self) -> bool:
         return False
 

@@ -1,5 +1,7 @@
-// Registers as the matrix builtins take them.
+// Registers as the builtins take them.
 #pragma once
+
+#include <type_traits>
 
 #include "tile/numeric.h"
 
@@ -8,14 +10,23 @@ namespace tilegemm::detail {
 template <class T, int N>
 using NativeVector = T __attribute__((ext_vector_type(N)));
 
-template <class To, class From, int N>
-TILEGEMM_DEVICE NativeVector<To, N> native(const Array<From, N>& values) {
-  return tilegemm::bit_cast<NativeVector<To, N>>(values);
+// The same bits as a vector of Parts, or as one alone.
+template <class Part, class From, int N>
+TILEGEMM_DEVICE auto native(const Array<From, N>& values) {
+  if constexpr (sizeof(values) == sizeof(Part)) {
+    return tilegemm::bit_cast<Part>(values);
+  } else {
+    return tilegemm::bit_cast<NativeVector<Part, sizeof(values) / sizeof(Part)>>(values);
+  }
 }
 
 template <class T, int N, class Native>
 TILEGEMM_DEVICE void assign(Array<T, N>& values, Native result) {
   values = tilegemm::bit_cast<Array<T, N>>(result);
 }
+
+// AMD's bf8. Its fp8 is e4m3.
+template <class T>
+inline constexpr bool kIsE5M2 = std::is_same_v<T, Float8E5M2> || std::is_same_v<T, Float8E5M2Fnuz>;
 
 }  // namespace tilegemm::detail

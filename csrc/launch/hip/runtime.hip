@@ -33,7 +33,7 @@ Device query_device(int device) {
   };
   return {
       .architecture = architecture,
-      .multiprocessors = rates.multiprocessors,
+      .multiprocessors = properties.multiProcessorCount,
       .shared_bytes = static_cast<int>(properties.sharedMemPerBlock),
       .resident_threads = properties.maxThreadsPerMultiProcessor,
       .l2_bytes = properties.l2CacheSize,

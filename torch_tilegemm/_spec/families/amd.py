@@ -12,12 +12,17 @@ from typing import Any, ClassVar, NamedTuple
 from ..distribution import Distribution, Factor, Pattern, axis_cpp, require
 from ..document import Value
 from ..elements import ELEMENTS
-from ..shared import SWIZZLES, VECTOR_BYTES, Operand, SharedLayout, fit_copy, require_every_thread
-from ..tile import Tile, orders_by_major, read_integer, read_pattern
+from ..shared import SWIZZLES, VECTOR_BYTES, Operand, SharedLayout, fit_copy
+from ..tile import Tile, constants, orders_by_major, read_choice, read_integer, read_pattern
 
 _SIDE = 16  # Every atom gives 16 x 16 sums, and a lane one row of a and one column of b.
 _STAGING_PADDING = 8  # Elements after each row of sums, in csrc/kernels/staging.h.
+_TRANSPOSED_ROWS = 4  # That 16 lanes take with one transposing read.
+_PINGPONG_WAVES = 8  # Two on each SIMD.
+_MOST_PENDING_LOADS = 63  # That a wait can name.
 _16_BIT = ("float16", "bfloat16")
+_FLOAT8 = ("float8_e4m3fn", "float8_e5m2")
+_FNUZ = ("float8_e4m3fnuz", "float8_e5m2fnuz")
 
 
 class _Atom(NamedTuple):
@@ -27,6 +32,7 @@ class _Atom(NamedTuple):
     depth: int
     groups: int  # Of 16 lanes, which hold different parts of the depth.
     sum_rows: tuple[Factor, ...] = (Factor("lane", 4, 16), Factor("register", 4, 1))
+    math: str = "native"
 
 
 class _Reading(NamedTuple):
@@ -34,35 +40,50 @@ class _Reading(NamedTuple):
 
     pattern: Pattern
     swizzle: str
+    transposes: bool
 
 
 @dataclass(frozen=True, kw_only=True)
 class _AmdTile(Tile):
     header = "hip/matrix_gemm.h"
-    keys = ("wave", "atom", "stages", "copy", "k_major", "mn_major", "blocks_per_sm")
+    keys = (
+        *("wave", "atom", "stages", "schedule", "load"),
+        *("copy", "k_major", "mn_major", "blocks_per_sm"),
+    )
     atoms: ClassVar[dict[str, _Atom]]
     wave_size: ClassVar[int]
 
     atom: str
     wave: tuple[int, int]
+    schedule: str
+    load: str
     copy: Pattern
     k_major: _Reading
-    mn_major: _Reading
+    mn_major: _Reading | None
 
     @classmethod
     def read(cls, entry: Value, patterns: Mapping[str, Pattern]) -> dict[str, Any]:
-        def reading(value: Value, swizzles: tuple[str, ...]) -> _Reading:
-            value.allow_keys(("read", "swizzle"))
-            swizzle = value["swizzle"].choice("swizzle", swizzles)
-            return _Reading(read_pattern(value["read"], patterns), swizzle)
+        def reading(value: Value, is_mn_major: bool) -> _Reading:
+            value.allow_keys(("read", "swizzle", *["transpose"] * is_mn_major))
+            swizzle = value["swizzle"].choice(
+                "swizzle", (*SWIZZLES, *["lane_groups"] * is_mn_major)
+            )
+            transpose = value.get("transpose")
+            transposes = transpose.boolean() if transpose else False
+            return _Reading(read_pattern(value["read"], patterns), swizzle, transposes)
 
+        atom = entry["atom"].choice("atom", cls.atoms)
+        mn_major = entry.get("mn_major")
         return {
             "wave": entry["wave"].integers("mn"),
-            "atom": entry["atom"].choice("atom", cls.atoms),
+            "atom": atom,
+            "math": cls.atoms[atom].math,
             "stages": entry["stages"].integer(1, 2),
+            "schedule": read_choice(entry, "schedule", ("cooperative", "pingpong")),
+            "load": read_choice(entry, "load", ("registers", "direct")),
             "copy": read_pattern(entry["copy"], patterns),
-            "k_major": reading(entry["k_major"], SWIZZLES),
-            "mn_major": reading(entry["mn_major"], (*SWIZZLES, "lane_groups")),
+            "k_major": reading(entry["k_major"], False),
+            "mn_major": reading(mn_major, True) if mn_major else None,
             "blocks_per_sm": read_integer(entry, "blocks_per_sm", 1, 8),
         }
 
@@ -84,8 +105,33 @@ class _AmdTile(Tile):
             f"the block's k ({self.block[2]}) is no multiple of the {self.step_k} read at a time",
         )
         self.require_registers(math.prod(self.wave) // self.wave_size, most=4 * self.wave_size)
-        for operand in self.operands():
-            require_every_thread(operand.copy, self.threads)
+        if self.pingpong:
+            require(
+                math.prod(self.waves) == _PINGPONG_WAVES and self.wave[0] % (2 * _SIDE) == 0,
+                f"ping-pong needs {_PINGPONG_WAVES} waves, each of a multiple of {2 * _SIDE} rows",
+            )
+        require(self.k_major_only or self.element_bytes > 1, "8-bit types can have no mn_major")
+        if self.mn_major and self.mn_major.transposes:
+            require(self.atom == "m16n16k32", "only the atom m16n16k32 has transposing reads")
+        operands = self.operands()
+        if self.load == "direct":
+            self._check_direct_loads(operands)
+
+    def _check_direct_loads(self, operands: list[Operand]) -> None:
+        self.require_instructions("mfma_gfx950")
+        require(self.stages == 2, "direct loads fill one stage while another is read: it needs two")
+        for operand in operands:
+            copy, layout = operand.copy, operand.layout
+            places = (copy.element(lane, 0, self.wave_size) for lane in range(self.wave_size))
+            starts = [
+                row * layout.row_bytes + column * self.element_bytes for row, column in places
+            ]
+            require(
+                starts == [lane * VECTOR_BYTES for lane in range(self.wave_size)],
+                f"a wave's direct loads land side by side, and those of {self.copy.name} don't",
+            )
+            loads = copy.count("register") * self.element_bytes // VECTOR_BYTES
+            require(3 * loads <= _MOST_PENDING_LOADS, "each wave has too many loads to count")
 
     @property
     def waves(self) -> tuple[int, int]:
@@ -106,15 +152,32 @@ class _AmdTile(Tile):
         return self.atoms[self.atom].groups * self.run
 
     @property
+    def pingpong(self) -> bool:
+        return self.schedule == "pingpong"
+
+    @property
+    def k_major_only(self) -> bool:
+        return self.mn_major is None
+
+    @property
+    def mixes_float8(self) -> bool:
+        return self.types[0].startswith("float8")
+
+    @property
+    def kind(self) -> tuple[object, ...]:
+        return *super().kind, self.schedule
+
+    @property
     def kernel(self) -> str:
         return "MatrixKernel"
 
     @property
     def launcher(self) -> str:
-        return "launch_by_orders"
+        return "launch_blocks" if self.k_major_only else "launch_by_orders"
 
     def variants(self, majors: tuple[str, str] | None = None) -> list[str]:
-        orders = [majors] if majors else itertools.product(("K", "MN"), repeat=2)
+        each = ("K",) if self.k_major_only else ("K", "MN")
+        orders = [majors] if majors else itertools.product(each, repeat=2)
         return [f", Major::k{a}, Major::k{b}" for a, b in orders]
 
     @property
@@ -128,19 +191,26 @@ class _AmdTile(Tile):
     def operands(self) -> list[Operand]:
         operands = []
         for name, major, shape in self.stored_shapes():
-            pattern, swizzle = self.k_major if major == "k" else self.mn_major
-            read = self._fit_read(name, pattern)
+            reading = self._reading(major)
+            if not reading:
+                continue
+            read = self._fit_read(name, reading.pattern)
             if major == "mn":
-                read = _transposed(read)
+                read = _as_transposing(read) if reading.transposes else _as_stored(read)
             geometry = {}
-            if swizzle == "lane_groups":
-                span = _SIDE * math.gcd(read.vector * self.element_bytes, VECTOR_BYTES)
-                geometry = {"chunk_bytes": span, "group_rows": self.run}
+            if reading.swizzle == "lane_groups":
+                rows = _TRANSPOSED_ROWS if reading.transposes else 1
+                span = _SIDE // rows * math.gcd(read.vector * self.element_bytes, VECTOR_BYTES)
+                geometry = {"chunk_bytes": span, "group_rows": self.run, "rows_at_once": rows}
             banks = self.hardware[0].banks
-            layout = SharedLayout(*shape, self.element_bytes, banks, swizzle, **geometry)
+            layout = SharedLayout(*shape, self.element_bytes, banks, reading.swizzle, **geometry)
             copy = fit_copy(self.copy, layout, self.threads, self.wave_size)
-            operands.append(Operand(name, major, layout, copy, read))
+            ways = {"direct": self.load == "direct", "transposes": reading.transposes}
+            operands.append(Operand(name, major, layout, copy, read, **ways))
         return operands
+
+    def _reading(self, major: str) -> _Reading | None:
+        return self.k_major if major == "k" else self.mn_major
 
     def _fit_read(self, name: str, pattern: Pattern) -> Distribution:
         """One step of K, as rows of a or columns of b by K. Waves are numbered row by row."""
@@ -163,97 +233,127 @@ class _AmdTile(Tile):
             dataclasses.replace(f, stride=f.stride * wave_stride) if f.owner == "wave" else f
             for f in read.rows
         )
-        return Distribution(rows, read.columns)
+        # Where a lane needs two reads, each has the groups side by side, as the swizzles expect.
+        chunk = VECTOR_BYTES // self.element_bytes
+        if groups > 1 and self.run > chunk:
+            reads = Factor("register", self.run // chunk, chunk)
+            depth = (reads, depth[0], Factor("register", chunk, 1))
+        return Distribution(rows, depth)
 
-    def _sum_axis(self, name: str, pattern: Pattern) -> tuple[Factor, ...]:
-        """The rows of the sums for a, or their columns for b: those that the lanes have read.
+    def _sum_axis(self, name: str, lines: tuple[Factor, ...]) -> tuple[Factor, ...]:
+        """The rows of the sums for a, or their columns for b: the `lines` that the lanes have read.
 
-        Registers count the atom's own first, then the atoms down, then those across.
+        The instruction deals out b's anew. Registers count along a row first.
         """
-        sum_rows = self.atoms[self.atom].sum_rows
-        stride = Distribution(sum_rows, ()).count("register")
-        if name == "b":
-            stride *= self.wave[0] // _SIDE
+        stride = 1
+        if name == "a":
+            stride = self.wave[1] * _SIDE // self.wave_size
+        else:
+            dealt = self.atoms[self.atom].sum_rows
+            lines = tuple(new for f in lines for new in (dealt if f.owner == "lane" else (f,)))
         axis: list[Factor] = []
-        for factor in self._fit_read(name, pattern).rows:
+        for factor in reversed(lines):
             if factor.owner == "register":
-                axis.append(Factor("register", factor.extent, factor.stride // self.run * stride))
+                inner = axis.pop() if axis and axis[-1].owner == "register" else None
+                first = inner.stride if inner else stride
+                stride *= factor.extent
+                axis.append(Factor("register", stride // first, first))
             else:
-                axis += sum_rows if (name, factor.owner) == ("a", "lane") else [factor]
-        return tuple(axis)
+                axis.append(factor)
+        return tuple(reversed(axis))
 
     def members(self) -> list[str]:
-        lines = [
+        types = "T, U" if self.mixes_float8 else "T"
+        members = [
             f"using Sum = {ELEMENTS[self.types[0]].sum_cpp};",
-            f"template <class T> using Atom = {self.atoms[self.atom].cpp}<T>;",
+            f"template <class T, class U> using Atom = {self.atoms[self.atom].cpp}<{types}>;",
+            *constants(kPingpong=self.pingpong, kLoadsDirect=self.load == "direct"),
+            *constants(kMixesFloat8=self.mixes_float8),
         ]
         for operand in self.operands():
-            assert operand.read
-            reading = self.k_major if operand.major == "k" else self.mn_major
-            lines += [
+            reading = self._reading(operand.major)
+            assert operand.read and reading
+            lines = self._fit_read(operand.name, reading.pattern).rows
+            inside_lanes = tuple(itertools.takewhile(lambda f: f.owner != "lane", reversed(lines)))
+            facts = constants(
+                kTransposes=reading.transposes,
+                kAtoms=Distribution(lines, ()).count("register"),
+                kNeighbours=Distribution(inside_lanes, ()).count("register"),
+            )
+            members += [
                 f"struct {operand.label} {{",
                 f"  static constexpr Major kMajor = Major::k{operand.major.upper()};",
+                *(f"  {fact}" for fact in facts),
                 f"  using Copy = {operand.copy.cpp()};",
                 f"  using Read = {operand.read.cpp()};",
                 f"  using Swizzle = {operand.layout.cpp()};",
-                f"  using SumAxis = {axis_cpp(self._sum_axis(operand.name, reading.pattern))};",
+                f"  using SumAxis = {axis_cpp(self._sum_axis(operand.name, lines))};",
                 "};",
             ]
-        return lines + orders_by_major(self.k_major_only)
+        return members + orders_by_major(self.k_major_only)
 
 
-def _transposed(read: Distribution) -> Distribution:
+def _as_stored(read: Distribution) -> Distribution:
     """Numbers the registers along the rows first, which are then the contiguous axis."""
-    run = read.columns[-1].extent
+    run = Distribution((), read.columns).count("register")
     rows_held = read.count("register") // run
-    depth = (*read.columns[:-1], Factor("register", run, rows_held))
-    across = tuple(
-        dataclasses.replace(f, stride=f.stride // run) if f.owner == "register" else f
-        for f in read.rows
+
+    def restrided(factors: tuple[Factor, ...], times: int, over: int) -> tuple[Factor, ...]:
+        return tuple(
+            dataclasses.replace(f, stride=f.stride * times // over) if f.owner == "register" else f
+            for f in factors
+        )
+
+    return Distribution(restrided(read.columns, rows_held, 1), restrided(read.rows, 1, run))
+
+
+def _as_transposing(read: Distribution) -> Distribution:
+    """Where the lanes must point for transposing reads to give them `read`."""
+    require(
+        read.rows[-1].owner == "lane",
+        "a transposing read gives neighbouring rows to neighbouring lanes: end the rows in those",
     )
-    return Distribution(depth, across)
+    groups, run = read.columns
+    side = _TRANSPOSED_ROWS
+    return Distribution(
+        (groups, Factor("register", run.extent // side, side), Factor("lane", side, side)),
+        (*read.rows[:-1], Factor("lane", side, 1), Factor("register", side, 1)),
+    )
+
+
+_ROWS_F64 = (Factor("register", 4, 1), Factor("lane", 4, 16))
+_ROWS_GFX11 = (Factor("register", 8, 1), Factor("lane", 2, 16))
+_ROWS_GFX12 = (Factor("lane", 2, 16), Factor("register", 8, 1))
 
 
 @dataclass(frozen=True, kw_only=True)
 class MfmaTile(_AmdTile):
     family = "mfma"
-    allowed_types = (*_16_BIT, "float32", "float64")
+    allowed_types = (*_16_BIT, "float32", "float64", "int8", *_FLOAT8, *_FNUZ)
     wave_size = 64
     atoms: ClassVar[dict[str, _Atom]] = {
         "m16n16k16": _Atom("Mfma16x16x16", _16_BIT, "mfma", 16, 4),
         "m16n16k32": _Atom("Mfma16x16x32", _16_BIT, "mfma_gfx950", 32, 4),
         "m16n16k4_f32": _Atom("Mfma16x16x4", ("float32",), "mfma", 4, 4),
-        "m16n16k4_f64": _Atom(
-            "Mfma16x16x4",
-            ("float64",),
-            "mfma",
-            4,
-            4,
-            (Factor("register", 4, 1), Factor("lane", 4, 16)),
-        ),
+        "m16n16k8_tf32": _Atom("Mfma16x16x8", ("float32",), "mfma_gfx942", 8, 4, math="tf32"),
+        "m16n16k4_f64": _Atom("Mfma16x16x4", ("float64",), "mfma", 4, 4, _ROWS_F64),
+        "m16n16k16_i8": _Atom("Mfma16x16x16", ("int8",), "mfma_gfx90a", 16, 4),
+        "m16n16k32_i8": _Atom("Mfma16x16x32", ("int8",), "mfma_gfx942", 32, 4),
+        "m16n16k64_i8": _Atom("Mfma16x16x64", ("int8",), "mfma_gfx950", 64, 4),
+        "m16n16k32_f8": _Atom("Mfma16x16x32", _FNUZ, "mfma_gfx942", 32, 4),
+        "m16n16k128_f8": _Atom("Mfma16x16x128", _FLOAT8, "mfma_gfx950", 128, 4),
     }
 
 
 @dataclass(frozen=True, kw_only=True)
 class WmmaTile(_AmdTile):
     family = "wmma"
-    allowed_types = _16_BIT
+    allowed_types = (*_16_BIT, "int8", *_FLOAT8)
     wave_size = 32
     atoms: ClassVar[dict[str, _Atom]] = {
-        "m16n16k16_gfx11": _Atom(
-            "WmmaGfx11",
-            _16_BIT,
-            "wmma_gfx11",
-            16,
-            1,
-            (Factor("register", 8, 1), Factor("lane", 2, 16)),
-        ),
-        "m16n16k16_gfx12": _Atom(
-            "WmmaGfx12",
-            _16_BIT,
-            "wmma_gfx12",
-            16,
-            2,
-            (Factor("lane", 2, 16), Factor("register", 8, 1)),
-        ),
+        "m16n16k16_gfx11": _Atom("WmmaGfx11", _16_BIT, "wmma_gfx11", 16, 1, _ROWS_GFX11),
+        "m16n16k16_gfx11_i8": _Atom("WmmaGfx11", ("int8",), "wmma_gfx11", 16, 1, _ROWS_GFX11),
+        "m16n16k16_gfx12": _Atom("WmmaGfx12", _16_BIT, "wmma_gfx12", 16, 2, _ROWS_GFX12),
+        "m16n16k16_gfx12_i8": _Atom("WmmaGfx12", ("int8",), "wmma_gfx12", 16, 2, _ROWS_GFX12),
+        "m16n16k16_gfx12_f8": _Atom("WmmaGfx12", _FLOAT8, "wmma_gfx12", 16, 2, _ROWS_GFX12),
     }

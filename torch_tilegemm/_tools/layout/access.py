@@ -34,6 +34,8 @@ class Access:
     architecture: Architecture
     ldmatrix: bool = False
     unit: str | None = None  # "TMA" or "wgmma": the hardware does it, and lanes only stand for it.
+    direct: bool = False  # As in Operand.
+    transposes: bool = False
 
     @cached_property
     def width(self) -> int:
@@ -49,6 +51,10 @@ class Access:
     def instruction(self) -> str:
         if self.unit:
             return self.unit
+        if self.direct:
+            return "buffer_load_dwordx4 lds"
+        if self.transposes:
+            return "ds_read_b64_tr_b16"
         if self.architecture.vendor == "hip":
             letter = "u" if self.kind == "read" and self.width < BANK_BYTES else "b"
             return f"ds_{self.kind}_{letter}{8 * self.width}"
@@ -59,6 +65,8 @@ class Access:
     @cached_property
     def phases(self) -> Phases:
         found = phases(self.architecture, self.kind, self.width)
+        if self.transposes:
+            return dataclasses.replace(found, assumption="the phases of ds_read_b64")
         if not self.unit:
             return found
         assumed = "128 consecutive bytes" if self.kind == "write" else "16 bytes of each of 8 rows"
@@ -70,7 +78,12 @@ class Access:
         return range(0, self.distribution.count("register"), self.vector)
 
     def element(self, thread: int, register: int) -> tuple[int, int]:
-        return self.distribution.element(thread, register, self.architecture.wave_size)
+        row, column = self.distribution.element(thread, register, self.architecture.wave_size)
+        if not self.direct:
+            return row, column
+        layout = self.layout
+        source = layout.swizzled(row * layout.row_bytes + column * layout.element_bytes)
+        return divmod(source // layout.element_bytes, layout.columns)
 
     def address(self, thread: int, register: int) -> int:
         return self.layout.address(*self.element(thread, register))

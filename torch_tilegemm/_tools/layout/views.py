@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..._spec import Architecture, Tile
 from ..._spec.distribution import Distribution, Factor
@@ -45,12 +45,13 @@ def views_of(tile: Tile, architecture: Architecture) -> list[View]:
     views = []
     for operand in tile.operands():
         layout = operand.layout
-        accesses = [Access("write", operand.copy, layout, tile.threads, architecture)]
+        accesses = [
+            Access("write", operand.copy, layout, tile.threads, architecture, direct=operand.direct)
+        ]
         if operand.read:
             read = operand.read.repeated((layout.rows, layout.columns))
-            accesses.append(
-                Access("read", read, layout, tile.threads, architecture, operand.ldmatrix)
-            )
+            access = Access("read", read, layout, tile.threads, architecture, operand.ldmatrix)
+            accesses.append(replace(access, transposes=operand.transposes))
         views.append(View(*_names(operand.name, operand.major), tuple(accesses)))
     return views
 

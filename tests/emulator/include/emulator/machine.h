@@ -62,6 +62,12 @@ void start_copy(void* shared, const void* global, int bytes, int valid_bytes);
 void commit_copies();
 void land_copies(int groups_to_leave);
 
+// AMD's aligned load of 16 bytes. The first must be a matrix's, and any that are not become NaN.
+void read_chunk(void* chunk, const char* global);
+
+// A copy of 16 bytes that is a group of its own, and that its thread must wait for before it ends.
+void start_direct_load(void* shared, const void* chunk);
+
 }  // namespace tilegemm::emulator
 
 #pragma GCC visibility pop
