@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..reference import TRANSFORMS
+from ..reference import _WITHOUT_INFINITY, TRANSFORMS
 from . import call
 
 ops = torch.ops.tilegemm
@@ -155,7 +155,7 @@ def _rounded(function: Function, dtype: torch.dtype, x: Tensor) -> Tensor:
     if not isinstance(value, Tensor):
         return value  # The tracer refuses it.
     value = value.to(x.dtype)
-    if dtype == torch.float8_e4m3fn:  # It has no infinity, and saturates as integers do.
+    if dtype in _WITHOUT_INFINITY:  # They saturate, as integers do.
         value = value.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)
     if dtype.is_floating_point:
         return value.to(dtype).to(x.dtype) if dtype.itemsize < x.dtype.itemsize else value

@@ -25,6 +25,8 @@ NARROW_FLOATS = {
     "bfloat16": "BFloat16",
     "float8_e4m3fn": "Float8E4M3",
     "float8_e5m2": "Float8E5M2",
+    "float8_e4m3fnuz": "Float8E4M3Fnuz",
+    "float8_e5m2fnuz": "Float8E5M2Fnuz",
 }
 
 
