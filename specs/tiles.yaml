@@ -510,7 +510,7 @@ tiles:
   - {<<: *wmma12, name: wmma12_16x64, block: [16, 64, 64], wave: [16, 32]}
 
   # 8-bit operands have no mn_major: one whose K is not contiguous is packed. Each float8 tile
-  # lists its card's own encoding, and is 128 deep, like a block of scales.
+  # lists its card's own encoding, and those of 128 x 128 take block scales.
   - &mfma_i8
     name: mfma_i8_128x128
     family: mfma
@@ -524,14 +524,14 @@ tiles:
     copy: block_raked
     k_major: {read: spread_rows, swizzle: xor}
   - {<<: *mfma_i8, name: mfma90a_i8_128x128, architectures: [gfx90a], atom: m16n16k16_i8}
-  - &mfma_f8 {<<: *mfma_i8, name: mfma_f8_64x64, types: [float8_e4m3fnuz, float8_e5m2fnuz],
-     block: [64, 64, 128], wave: [32, 32], atom: m16n16k32_f8, stages: 2}
-  - {<<: *mfma_f8, name: mfma_f8_256x256, block: [256, 256, 128], wave: [128, 64], stages: 1,
+  - &mfma_f8 {<<: *mfma_i8, name: mfma_f8_128x128, types: [float8_e4m3fnuz, float8_e5m2fnuz],
+     atom: m16n16k32_f8}
+  - {<<: *mfma_f8, name: mfma_f8_256x256, block: [256, 256, 128], wave: [128, 64],
      schedule: pingpong, blocks_per_sm: 1}
   - {<<: *mfma_i8, name: mfma950_i8_128x128, architectures: [gfx950], atom: m16n16k64_i8,
      stages: 2, load: direct}
-  - &mfma950_f8 {<<: *mfma_f8, name: mfma950_f8_64x64, architectures: [gfx950],
-     types: [float8_e4m3fn, float8_e5m2], atom: m16n16k128_f8, load: direct}
+  - &mfma950_f8 {<<: *mfma_f8, name: mfma950_f8_128x128, architectures: [gfx950],
+     types: [float8_e4m3fn, float8_e5m2], atom: m16n16k128_f8, stages: 2, load: direct}
   - {<<: *mfma950_f8, name: mfma950_f8_256x256, block: [256, 256, 128], wave: [128, 64],
      schedule: pingpong, blocks_per_sm: 1}
   - &wmma_i8 {<<: *mfma_i8, name: wmma11_i8_128x128, family: wmma, architectures: [gfx1100],

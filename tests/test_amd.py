@@ -10,8 +10,9 @@ from pathlib import Path
 import emulator
 import pytest
 import torch
+from test_program_kernels import CASES, check
 
-from torch_tilegemm import _spec, explain, gemm, grouped_gemm, reference
+from torch_tilegemm import _spec, explain, fused_gemm, gemm, grouped_gemm, reference, tiles
 from torch_tilegemm._tools.check import draw_grouped_case, verify
 
 TESTS = Path(__file__).resolve().parent
@@ -69,8 +70,8 @@ INT8_TILE = {
     "gfx1201": "wmma12_i8_128x128",
 }
 FLOAT8_TILE = {
-    "gfx942": "mfma_f8_64x64",
-    "gfx950": "mfma950_f8_64x64",
+    "gfx942": "mfma_f8_128x128",
+    "gfx950": "mfma950_f8_128x128",
     "gfx1201": "wmma12_f8_128x128",
 }
 OCP = torch.float8_e4m3fn, torch.float8_e5m2
@@ -208,6 +209,85 @@ def test_a_cards_own_float8_is_multiplied_where_it_lies(architecture):
             assert torch.equal(gemm(a, b, **scales), reference.gemm(a, b, **scales))
         with pytest.raises(RuntimeError, match="can't multiply"):
             gemm(a, b.float().to(other[0]), tile=FLOAT8_TILE[architecture])
+
+
+def block_scaled(values, scales):
+    for axis in -2, -1:
+        if scales.shape[axis] != values.shape[axis]:
+            scales = scales.repeat_interleave(128, axis).narrow(axis, 0, values.shape[axis])
+    return values.double() * scales
+
+
+@pytest.mark.parametrize("architecture", FLOAT8_TILE)
+def test_block_scales_are_applied_in_the_tile(architecture):
+    name, (e4m3, e5m2) = FLOAT8_TILE[architecture], FNUZ if architecture == "gfx942" else OCP
+    a = integers(2, 150, 432, dtype=e4m3)[..., :421]
+    a_scale = 2.0 ** integers(2, 150, 4, dtype=torch.float32)
+    by_block, by_column = (2.0 ** integers(n, 4, dtype=torch.float32).T for n in (2, 139))
+    calls = [
+        (e4m3, a_scale, by_block, "split=1"),
+        (e4m3, a_scale, by_column, "split=2"),
+        (e4m3, a_scale, by_block, "swap/split=1"),
+        (e5m2, None, by_block, "split=1"),
+        (e4m3, a_scale, None, "split=1"),
+    ]
+    with emulator.attached(architecture, [name]):
+        for b_type, of_a, of_b, plan in calls:
+            b = integers(139, 432, dtype=b_type)[:, :421].T
+            options = {"a_scale": of_a, "b_scale": of_b, "tile": f"{name}/{plan}"}
+            explained = explain(a, b, **options)
+            assert not explained.copies_a and not explained.copies_b
+            x, y = (
+                v.double() if s is None else block_scaled(v, s) for v, s in ((a, of_a), (b, of_b))
+            )
+            assert torch.equal(gemm(a, b, out_dtype=torch.float64, **options), x @ y)
+
+
+@pytest.mark.parametrize("architecture", FLOAT8_TILE)
+def test_precision_float8_rounds_to_the_cards_own(architecture):
+    own = (FNUZ if architecture == "gfx942" else OCP)[0]
+    largest = torch.finfo(own).max
+    generator = torch.Generator().manual_seed(0)
+    a, b = (torch.randint(-200, 200, (rows, 256), generator=generator).float() for rows in (40, 24))
+    a[:, ::128] = b[:, ::128] = largest  # Every scale is then 1.
+    options = {"precision": "float8", "tile": f"{FLOAT8_TILE[architecture]}/split=1"}
+    with emulator.attached(architecture, [FLOAT8_TILE[architecture]]):
+        result = gemm(4 * a, b.T, **options)
+    assert torch.equal(result, (4 * a.to(own).double() @ b.to(own).double().T).float())
+
+
+@pytest.mark.release
+@pytest.mark.filterwarnings("error:.*unfused")
+def test_a_pair_of_groups_has_its_own_block_scales():
+    a, b = integers(70, 208, dtype=OCP[0]), integers(2, 3, 130, 208, dtype=OCP[0]).mT
+    a_scale, b_scale = (
+        2.0 ** integers(*size, dtype=torch.float32) for size in ((70, 2), (2, 3, 2, 2))
+    )
+    arguments = a, tuple(b), lambda first, second: first - second
+    options = {"a_scale": a_scale, "b_scale": tuple(b_scale), "out_dtype": torch.float64}
+    options["offsets"] = torch.tensor([20, 20, 65])
+    with emulator.attached("gfx950", [FLOAT8_TILE["gfx950"]]):
+        result = fused_gemm(*arguments, **options, tile=FLOAT8_TILE["gfx950"])
+    assert torch.equal(result, reference.fused_gemm(*arguments, **options))
+
+
+@pytest.mark.release
+@pytest.mark.filterwarnings("error:.*unfused")
+@pytest.mark.parametrize("case", [CASES[0], CASES[3]], ids=str)
+@pytest.mark.parametrize(
+    ("architecture", "name"), [("gfx942", "mfma_256x256"), ("gfx950", "mfma950_256x256")]
+)
+def test_programs_run_in_ping_pong(architecture, name, case):
+    with emulator.attached(architecture, [name]):
+        check(case, *tiles("cpu"), "cpu", blocks=1)
+
+
+def test_the_other_encoding_is_widened_with_its_block_scales():
+    a, b = integers(20, 200, dtype=FNUZ[0]), integers(200, 30, dtype=FNUZ[1])
+    a_scale = 2.0 ** integers(20, 2, dtype=torch.float32)
+    with emulator.attached("gfx950", ["mfma950_f32_128x64"]):
+        result = gemm(a, b, a_scale=a_scale, out_dtype=torch.float64)
+    assert torch.equal(result, block_scaled(a, a_scale) @ b.double())
 
 
 def test_widening_keeps_every_float8_value():

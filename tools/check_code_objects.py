@@ -55,7 +55,7 @@ TYPE_SUFFIXES = {
 }
 LEAST_WAVES = 2  # On each SIMD.
 LONGEST_GAP = 50  # In ping-pong.
-MOST_OTHER_VECTOR_INSTRUCTIONS = 32  # In a loop whose operands need neither turning nor rounding.
+MOST_OTHER_VECTOR_INSTRUCTIONS = 32  # In a loop whose operands need no turning, rounding or scales.
 # For a plain bfloat16 result of 128 sums a lane. gfx950 rounds two with one instruction.
 LONGEST_EPILOGUE = {"gfx90a": 1200, "gfx942": 1200, "gfx950": 500}
 
@@ -147,7 +147,9 @@ def loop_faults(loop: Loop, tile: Any, is_k_major: bool) -> Iterator[str]:
         yield "masks lanes"
     if loop.count("v_(read|write)lane"):
         yield "spills scalar registers"
-    if not 0 < loop.count("buffer_load_(dwordx4|b128)") == loop.count(LOAD):
+    scales = loop.count("global_load_(dword|b32) ") if tile.takes_block_scales else 0
+    chunks = loop.count(LOAD) - scales
+    if not 0 < loop.count("buffer_load_(dwordx4|b128)") == chunks:
         yield "does not load by 16-byte buffer loads alone"
     if loop.count(LDS_WRITE) != loop.count(f"{LDS_WRITE}_b128"):
         yield "has narrow writes to LDS"
@@ -156,13 +158,18 @@ def loop_faults(loop: Loop, tile: Any, is_k_major: bool) -> Iterator[str]:
     if 2 * loop.cover < loop.count(MATRIX):
         yield f"waits for a load after {loop.cover} matrix instructions"
     others = loop.count("v_") - loop.count(MATRIX)
-    if is_k_major and tile.math == "native" and others > MOST_OTHER_VECTOR_INSTRUCTIONS:
+    if (
+        is_k_major
+        and tile.math == "native"
+        and not scales
+        and others > MOST_OTHER_VECTOR_INSTRUCTIONS
+    ):
         yield f"has {others} other vector instructions"
     if loop.count("v_cvt"):
         yield "converts its operands"
 
     if tile.load == "direct":
-        if loop.count(f"{LDS_WRITE}|v_perm") or loop.count(f"{LOAD}.* lds") != loop.count(LOAD):
+        if loop.count(f"{LDS_WRITE}|v_perm") or loop.count(f"{LOAD}.* lds") != chunks:
             yield "does not load straight to LDS"
         # In ping-pong, the other half of the block is one barrier further on.
         if not loop.reads_have_landed(barriers=1 + tile.pingpong):

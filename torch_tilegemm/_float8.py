@@ -26,7 +26,7 @@ def quantize(
         x: `(..., R, C)`, in float16, bfloat16 or float32, with any strides.
         block: `(1, 128)` for `gemm`'s `a`. `(128, 1)` or `(128, 128)` for its `b`. The values are
             row-major, but column-major for `(128, 1)`.
-        dtype: float8_e4m3fn or float8_e5m2.
+        dtype: float8_e4m3fn, float8_e5m2 or, for MI300, float8_e4m3fnuz.
     """
     if tuple(block) not in _BLOCKS:
         raise RuntimeError(f"block is {block}, but must be (1, 128), (128, 1) or (128, 128)")

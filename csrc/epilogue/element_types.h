@@ -12,7 +12,7 @@ namespace tilegemm::detail {
 // Sets of stored types that a piece of code is compiled for. GEMM kernels handle only the usual
 // ones, which keeps them small; the planner leaves the others to the reduce kernel.
 struct AllTypes {};   // But the fnuz types, which only a and b can have.
-struct FnuzTypes {};  // And bfloat16, to which they are widened.
+struct FnuzTypes {};  // And those to which they are widened.
 struct UsualTypes {};
 struct HalfTypes {};
 
@@ -24,6 +24,7 @@ TILEGEMM_DEVICE void with_type([[maybe_unused]] DType type, Visit&& visit) {
     type == DType::kFloat16 ? visit(Half{}) : visit(BFloat16{});
   } else if constexpr (std::is_same_v<Types, FnuzTypes>) {
     if (type == DType::kBFloat16) return visit(BFloat16{});
+    if (type == DType::kFloat32) return visit(float{});
     type == DType::kFloat8E4M3Fnuz ? visit(Float8E4M3Fnuz{}) : visit(Float8E5M2Fnuz{});
   } else if constexpr (std::is_same_v<Types, UsualTypes>) {
     if constexpr (std::is_same_v<Value, float>) {

@@ -9,6 +9,7 @@
 
 #include "hip/arch/memory.h"
 #include "hip/arch/pace.h"
+#include "kernels/chunk.h"
 #include "kernels/operands.h"
 #include "tile/copy.h"
 
@@ -60,7 +61,7 @@ class MatrixFeed {
       const Coordinate at = source(thread, i);
       const uint32_t row = smaller(at.row, rows - 1);
       const uint32_t column = smaller(at.column, (columns - 1) & -kChunk);
-      chunks[i] = arch::load_chunk(tile_ + row * pitch_ + column * sizeof(T));
+      chunks[i] = arch::load_chunk<Chunk>(tile_ + row * pitch_ + column * sizeof(T));
     }
     return chunks;
   }
@@ -89,7 +90,7 @@ class MatrixFeed {
       if constexpr (Config::kLoadsDirect) {
         arch::load_to_shared(place(wave_leader_, i, shared), buffer, offsets_[i]);
       } else {
-        fetched_[i] = arch::load_chunk(buffer, offsets_[i]);
+        fetched_[i] = arch::load_chunk<Chunk>(buffer, offsets_[i]);
       }
     }
   }

@@ -22,12 +22,14 @@
 #include "hip/block_order.h"
 #include "hip/matrix_feed.h"
 #include "hip/matrix_fragment.h"
+#include "hip/matrix_scales.h"
 #include "hip/matrix_sums.h"
 
 namespace tilegemm::detail {
 
 // Sums one work item's products, for a of type T and b of type U.
-template <class Config, int kProducts, class T, class U, class OrderOfA, class OrderOfB>
+template <class Config, int kProducts, class T, class U, class OrderOfA, class OrderOfB,
+          ScaleForm kScales>
 class MatrixLoop {
   using Atom = typename Config::template Atom<U, T>;  // MatrixSums exchanges the operands.
   using FeedOfA = MatrixFeed<T, OrderOfA, Config>;
@@ -47,6 +49,8 @@ class MatrixLoop {
     MatrixFragment<T, OrderOfA> a;
     MatrixFragment<U, OrderOfB> b[kProducts];
 
+    Step() = default;
+
     TILEGEMM_DEVICE Step(Stage& stage, int step) {
       a.read(stage.a, step);
       TILEGEMM_UNROLL
@@ -59,6 +63,7 @@ class MatrixLoop {
       : a_(panel_of_a(launch, item)),
         b_(operands_of_b<kProducts>(launch, item,
                                     [](const Panel& panel) { return FeedOfB(panel); })),
+        scales_(launch, item),
         depth_(item.k_end - item.k_begin) {}
 
   // The outer loop runs once, unless an operand's rows are too far apart to fetch.
@@ -88,13 +93,14 @@ class MatrixLoop {
  private:
   // Brings a tile to LDS, and fetches the next.
   TILEGEMM_DEVICE void start(int k_tile) {
-    const int thread =
-        arch::anew(arch::thread_index());  // Or its addresses would stay in registers.
+    // Or these addresses would hold registers all through the loop.
+    const int thread = arch::anew(arch::thread_index());
     const int depth = smaller(depth_ - k_tile * kBlockK, int{kBlockK});
     const auto a = a_.load(thread, k_tile, depth);
     typename FeedOfB::Chunks b[kProducts];
     TILEGEMM_UNROLL
     for (int i = 0; i < kProducts; ++i) b[i] = b_[i].load(thread, k_tile, depth);
+    scales_.start(k_tile);
     stage_ = 0;
     fetch(tiles_left_ > 1, next_stage());
 
@@ -106,11 +112,14 @@ class MatrixLoop {
 
   template <class Sums>
   TILEGEMM_DEVICE void multiply_together(Sums& sums) {
+    Step steps[kSteps];
     TILEGEMM_UNROLL
     for (int index = 0; index < kSteps; ++index) {
-      const Step step(stage(), index);
-      sums.template add<Atom>(step.a, step.b);
+      steps[index] = Step(stage(), index);
+      if constexpr (kScales == ScaleForm::kNone)
+        sums.template add<Atom>(steps[index].a, steps[index].b);
     }
+    if constexpr (kScales != ScaleForm::kNone) sums.template add_scaled<Atom>(steps, scales_);
     arch::keep_order();
     if constexpr (kDirect) arch::wait_for_loads<0>();
     if constexpr (kDirect || Config::kStages == 1) arch::sync_shared();
@@ -158,6 +167,7 @@ class MatrixLoop {
   }
 
   TILEGEMM_DEVICE void fetch(bool is_wanted, Stage& target) {
+    scales_.advance();
     a_.fetch(is_wanted, target.a);
     TILEGEMM_UNROLL
     for (int i = 0; i < kProducts; ++i) b_[i].fetch(is_wanted, target.b[i]);
@@ -171,6 +181,7 @@ class MatrixLoop {
 
   FeedOfA a_;
   Array<FeedOfB, kProducts> b_;
+  MatrixScales<kProducts, OrderOfA, OrderOfB, kScales> scales_;
   int depth_;
   int tiles_left_ = 0;  // For the inner loop, with the one in hand.
   int stage_ = 0;       // The byte at which that one lies.
@@ -200,7 +211,11 @@ struct MatrixKernel {
 
     MatrixSums<Config, Program, OrderOfA, OrderOfB> sums;
     const auto multiply = [&]<class T, class U>(TypeTag<T>, TypeTag<U>) TILEGEMM_INLINE_LAMBDA {
-      MatrixLoop<Config, Program::kProducts, T, U, OrderOfA, OrderOfB>(launch, item).run(sums);
+      with_scales<T, U>(launch, [&](auto scales) TILEGEMM_INLINE_LAMBDA {
+        MatrixLoop<Config, Program::kProducts, T, U, OrderOfA, OrderOfB, decltype(scales)::value>(
+            launch, item)
+            .run(sums);
+      });
     };
     with_listed_type<Config::kTypes>(launch.a.type, [&](auto a) TILEGEMM_INLINE_LAMBDA {
       if constexpr (Config::kMixesFloat8) {
@@ -211,6 +226,23 @@ struct MatrixKernel {
       }
     });
     sums.finish(arch::reread(launch), item);
+  }
+
+  // Checkpoints are e4m3, so only that has a loop of its own for blocks of columns.
+  template <class T, class U, class Visit>
+  static TILEGEMM_DEVICE void with_scales([[maybe_unused]] const Launch& launch, Visit visit) {
+    if constexpr (Config::kTakesBlockScales) {
+      const BlockScales& b = launch.b_scales;
+      if (launch.a_scales.matrix.data || b.matrix.data) {
+        if constexpr (!kIsE5M2<T> && !kIsE5M2<U>) {
+          if (b.matrix.row_stride == 0 || b.line_bits != 0) {
+            return visit(std::integral_constant<ScaleForm, ScaleForm::kByBlock>{});
+          }
+        }
+        return visit(std::integral_constant<ScaleForm, ScaleForm::kByColumn>{});
+      }
+    }
+    visit(std::integral_constant<ScaleForm, ScaleForm::kNone>{});
   }
 
   // Finding it takes vector instructions, after which it would stay in each lane's registers.

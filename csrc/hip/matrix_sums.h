@@ -39,6 +39,39 @@ class MatrixSums {
     }
   }
 
+  // A whole tile of K, each atom's sums times their scales.
+  template <class Atom, class Step, int kSteps, class Scales>
+  TILEGEMM_DEVICE void add_scaled(const Step (&steps)[kSteps], const Scales& scales) {
+    constexpr int kValues = Atom::DistributionA::kRegisters,
+                  kLaneDepth = decltype(Step::a)::kLaneDepth;
+    float of_row[kDown];
+    TILEGEMM_UNROLL
+    for (int row = 0; row < kDown; ++row) of_row[row] = scales.of_row(row * kRowValues);
+    TILEGEMM_UNROLL
+    for (int i = 0; i < kProducts * kAcross; ++i) {
+      const int product = i / kAcross, atom = i % kAcross;
+      float of_column[kAtomValues];
+      TILEGEMM_UNROLL
+      for (int j = 0; j < kAtomValues; ++j)
+        of_column[j] = scales.of_column(product, place_of(atom, j));
+      TILEGEMM_UNROLL
+      for (int row = 0; row < kDown; ++row) {
+        Array<Sum, kAtomValues> part = {};
+        TILEGEMM_UNROLL
+        for (int k = 0; k < kSteps * kLaneDepth; k += kValues) {
+          const Step& step = steps[k / kLaneDepth];
+          Atom::multiply_add(part, step.b[product].template values<kValues>(atom, k % kLaneDepth),
+                             step.a.template values<kValues>(row, k % kLaneDepth));
+        }
+        TILEGEMM_UNROLL
+        for (int j = 0; j < kAtomValues; ++j) {
+          Sum& total = by_atom_[row][i][j];
+          total = multiply_add(of_row[row] * of_column[j], part[j], total);
+        }
+      }
+    }
+  }
+
   // Most calls only add a bias and round. All others go through LDS, which this overwrites.
   TILEGEMM_DEVICE void finish(const Launch& launch, const WorkItem& item) const {
     Tiles sums;
@@ -58,17 +91,21 @@ class MatrixSums {
   }
 
  private:
-  // Renumbers the registers from left to right, which costs no instruction. kNeighbours atoms have
-  // columns that lie side by side.
-  TILEGEMM_DEVICE void put_in_order(Tiles& sums) const {
+  // Where an atom's value lies among a lane's sums of one row, from left to right. kNeighbours
+  // atoms have columns that lie side by side.
+  static constexpr int place_of(int atom, int value) {
     constexpr int kNeighbours = OrderOfB::kNeighbours;
+    return (atom / kNeighbours * kAtomValues + value) * kNeighbours + atom % kNeighbours;
+  }
+
+  // Only renumbers the registers, which costs no instruction.
+  TILEGEMM_DEVICE void put_in_order(Tiles& sums) const {
     TILEGEMM_UNROLL
     for (int i = 0; i < kProducts * Places::kRegisters; ++i) {
-      const int product = i / Places::kRegisters, index = i % Places::kRegisters;
-      const int column = index % kRowValues;
-      const int atom = column / (kNeighbours * kAtomValues) * kNeighbours + column % kNeighbours;
-      sums[product][index] = by_atom_[index / kRowValues][product * kAcross + atom]
-                                     [column / kNeighbours % kAtomValues];
+      const int value = i % kAtomValues, atom = i / kAtomValues % kAcross;
+      const int row = i / kRowValues % kDown, product = i / Places::kRegisters;
+      sums[product][row * kRowValues + place_of(atom, value)] =
+          by_atom_[row][product * kAcross + atom][value];
     }
   }
 

@@ -13,7 +13,9 @@ static_assert(1 << kScaleBlockBits == kScaleBlock);
 // A block's scale is its largest finite magnitude, or this if that is less, over the type's largest
 // value. Its elements are multiplied by the scale's reciprocal, and both are normal numbers.
 inline constexpr float kLeastBlockMagnitude = 0x1p-110f;
-constexpr float largest_float8(DType type) { return type == DType::kFloat8E4M3 ? 448 : 57344; }
+constexpr float largest_float8(DType type) {
+  return type == DType::kFloat8E4M3 ? 448 : type == DType::kFloat8E4M3Fnuz ? 240 : 57344;
+}
 
 // Float8 values, lines by K and contiguous along K, and their scales.
 struct QuantizedForm {

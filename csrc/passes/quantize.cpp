@@ -192,6 +192,7 @@ void launch_quantize(Quantize job, const Stream& stream) {
   }
   const DType type = (job.rows_form.values.data ? job.rows_form : job.columns_form).values.type;
   if (type == DType::kFloat8E5M2) return launch_as<AllTypes, Float8E5M2>(job, type, stream);
+  if (is_fnuz(type)) return launch_as<AllTypes, Float8E4M3Fnuz>(job, type, stream);
   switch (is_resolved(job.source) ? job.source.type : DType::kInt8) {
     case DType::kBFloat16: return launch_as<BFloat16, Float8E4M3>(job, type, stream);
     case DType::kFloat16: return launch_as<Half, Float8E4M3>(job, type, stream);

@@ -348,7 +348,8 @@ Gpu::Gpu(Device facts) : device(std::move(facts)) {
 std::optional<DType> operand_type(const Signature& signature, const Tile& tile) {
   const auto lists = [&](DType type) { return (tile.types & type_bit(type)) != 0; };
   if (quantizes(signature, tile)) {
-    return lists(DType::kFloat8E4M3) ? std::optional(DType::kFloat8E4M3) : std::nullopt;
+    const DType e4m3 = lists(DType::kFloat8E4M3) ? DType::kFloat8E4M3 : DType::kFloat8E4M3Fnuz;
+    return lists(e4m3) ? std::optional(e4m3) : std::nullopt;
   }
   // A value times its scale would not fit bfloat16.
   if (signature.has_block_scales() && !tile.takes_block_scales) {

@@ -99,6 +99,9 @@ using SumOf = std::conditional_t<kIsNarrowFloat<T>, float,
 
 namespace detail {
 
+template <class T>
+inline constexpr bool kIsE5M2 = std::is_same_v<T, Float8E5M2> || std::is_same_v<T, Float8E5M2Fnuz>;
+
 // A binary format with fewer exponent bits than float32, converted in software.
 template <int kExponentBits, int kFractionBits, bool kHasInfinity, bool kFnuz = false>
 struct SmallFormat {

@@ -67,9 +67,10 @@ std::vector<Tensor> quantize(const Tensor& given, int64_t sharing_rows, int64_t 
               ", but must be float16, bfloat16 or float32");
   TORCH_CHECK(given.dim() >= 2, "tilegemm.quantize: x has shape ", given.sym_sizes(),
               ", but needs at least two dimensions");
-  TORCH_CHECK(type == at::kFloat8_e4m3fn || type == at::kFloat8_e5m2,
-              "tilegemm.quantize: dtype is ", python_name(type),
-              ", but must be float8_e4m3fn or float8_e5m2");
+  TORCH_CHECK(
+      type == at::kFloat8_e4m3fn || type == at::kFloat8_e5m2 || type == at::kFloat8_e4m3fnuz,
+      "tilegemm.quantize: dtype is ", python_name(type),
+      ", but must be float8_e4m3fn, float8_e5m2 or float8_e4m3fnuz");
   for (const int64_t sharing : {sharing_rows, sharing_columns}) {
     TORCH_CHECK(sharing == 0 || sharing == 1 || sharing == kScaleBlock,
                 "tilegemm.quantize: a block is ", sharing, " wide, but must be 1 or 128");

@@ -74,8 +74,9 @@ def test_rows_on_the_device(kernel_device, dtype):
         expected = expected.masked_fill(y == 0, 0) if divides else expected
         if row.name == "gelu":  # PyTorch's CPU kernel alone makes NaN of infinity.
             expected = expected.masked_fill(x == math.inf, math.inf)
-        if row.name == "round_to_float8_e4m3fn":  # It saturates, which torch 2.11 doesn't yet.
-            expected = row.function(x.clamp(-448, 448))
+        if row.name.endswith(("fn", "fnuz")):  # These saturate, which torch's don't all do.
+            largest = torch.finfo(getattr(torch, row.name.removeprefix("round_to_"))).max
+            expected = row.function(x.clamp(-largest, largest))
         tolerance = {"float32": 1e-5, "float64": 1e-13}.get(dtype, 0)
         torch.testing.assert_close(
             result.cpu(),

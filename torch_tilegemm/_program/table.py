@@ -76,7 +76,10 @@ def _test(name: str, operator: str) -> Operation:
 
 def _rounding(dtype: str) -> Operation:
     def rounded(x: Tensor) -> Tensor:
-        return x.to(getattr(torch, dtype)).to(x.dtype)
+        stored = getattr(torch, dtype)
+        if dtype.endswith("fnuz"):  # PyTorch would make NaN of what the kernels saturate.
+            x = x.clamp(torch.finfo(stored).min, torch.finfo(stored).max)
+        return x.to(stored).to(x.dtype)
 
     expression = f"convert<float>(convert<{NARROW_FLOATS[dtype]}>({{0}}))"
     return _row(f"round_to_{dtype}", expression, 2, {"float32": "float"}, rounded)

@@ -4,16 +4,16 @@
 #include <cstdint>
 
 #include "hip/arch/vector.h"
-#include "kernels/chunk.h"
 
 namespace tilegemm::arch {
 
 // A chunk is aligned, and so lies in one page. If its first byte is the caller's, it can be loaded
 // whole, whatever the others hold.
-TILEGEMM_DEVICE detail::Chunk load_chunk(uintptr_t address) {
+template <class Chunk>
+TILEGEMM_DEVICE Chunk load_chunk(uintptr_t address) {
   using Global = const __attribute__((address_space(1))) detail::NativeVector<uint32_t, 4>;
   const auto words = *(Global*)address;
-  return bit_cast<detail::Chunk>(words);
+  return bit_cast<Chunk>(words);
 }
 
 // Global memory with a range that the hardware checks: a chunk at or past `bytes` reads as zeros,
@@ -30,10 +30,11 @@ struct Buffer {
 #endif
 };
 
-TILEGEMM_DEVICE detail::Chunk load_chunk(Buffer buffer, uint32_t offset) {
+template <class Chunk>
+TILEGEMM_DEVICE Chunk load_chunk(Buffer buffer, uint32_t offset) {
   const auto descriptor =
       __builtin_amdgcn_make_buffer_rsrc((void*)buffer.address, 0, buffer.bytes, Buffer::kFlags);
-  return bit_cast<detail::Chunk>(__builtin_amdgcn_raw_buffer_load_b128(descriptor, offset, 0, 0));
+  return bit_cast<Chunk>(__builtin_amdgcn_raw_buffer_load_b128(descriptor, offset, 0, 0));
 }
 
 // gfx950 only. Starts loading each lane's chunk to shared[lane], where the whole wave has the same

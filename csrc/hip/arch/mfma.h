@@ -9,6 +9,7 @@
 namespace tilegemm::arch {
 
 // Each lane has K / 4 values of a and of b; atoms.h says which targets have which types and K.
+// AMD's fp8 is e4m3, and its bf8 e5m2.
 // A compiler that lacks a builtin still parses its call, as the arguments depend on the types.
 template <class Sum, class A, class B, int kValues>
 TILEGEMM_DEVICE void mfma(Array<Sum, 4>& d, const Array<A, kValues>& a,

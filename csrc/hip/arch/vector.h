@@ -1,8 +1,6 @@
 // Registers as the builtins take them.
 #pragma once
 
-#include <type_traits>
-
 #include "tile/numeric.h"
 
 namespace tilegemm::detail {
@@ -24,9 +22,5 @@ template <class T, int N, class Native>
 TILEGEMM_DEVICE void assign(Array<T, N>& values, Native result) {
   values = tilegemm::bit_cast<Array<T, N>>(result);
 }
-
-// AMD's bf8. Its fp8 is e4m3.
-template <class T>
-inline constexpr bool kIsE5M2 = std::is_same_v<T, Float8E5M2> || std::is_same_v<T, Float8E5M2Fnuz>;
 
 }  // namespace tilegemm::detail

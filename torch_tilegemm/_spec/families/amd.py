@@ -20,6 +20,7 @@ _STAGING_PADDING = 8  # Elements after each row of sums, in csrc/kernels/staging
 _TRANSPOSED_ROWS = 4  # That 16 lanes take with one transposing read.
 _PINGPONG_WAVES = 8  # Two on each SIMD.
 _MOST_PENDING_LOADS = 63  # That a wait can name.
+_SCALE_BLOCK = 128
 _16_BIT = ("float16", "bfloat16")
 _FLOAT8 = ("float8_e4m3fn", "float8_e5m2")
 _FNUZ = ("float8_e4m3fnuz", "float8_e5m2fnuz")
@@ -164,6 +165,17 @@ class _AmdTile(Tile):
         return self.types[0].startswith("float8")
 
     @property
+    def takes_block_scales(self) -> bool:
+        """A stage must be one block deep, and lie within one block's columns. A wave must hold
+        all of it, and its lanes share out the scales of one unbroken run of lines."""
+        (m, n), k = self.wave, self.block[2]
+        if not self.mixes_float8 or self.pingpong or m * n > 64 * self.wave_size:
+            return False
+        lines = (self._fit_read(name, self.k_major.pattern).rows for name in "ab")
+        is_unbroken = all(f.owner != "wave" for factors in lines for f in factors[1:])
+        return k == _SCALE_BLOCK and k % self.block[1] == 0 and m.bit_count() == 1 and is_unbroken
+
+    @property
     def kind(self) -> tuple[object, ...]:
         return *super().kind, self.schedule
 
@@ -268,7 +280,7 @@ class _AmdTile(Tile):
             f"using Sum = {ELEMENTS[self.types[0]].sum_cpp};",
             f"template <class T, class U> using Atom = {self.atoms[self.atom].cpp}<{types}>;",
             *constants(kPingpong=self.pingpong, kLoadsDirect=self.load == "direct"),
-            *constants(kMixesFloat8=self.mixes_float8),
+            *constants(kMixesFloat8=self.mixes_float8, kTakesBlockScales=self.takes_block_scales),
         ]
         for operand in self.operands():
             reading = self._reading(operand.major)

@@ -14,7 +14,7 @@ enum class AmdUnit { kMfma, kWmmaGfx11, kWmmaGfx12 };
 // An instruction knows only its card's encoding of float8, whatever the type says.
 template <class T>
 float as_the_card_reads(T value) {
-  constexpr bool kIsE5M2 = std::is_same_v<T, Float8E5M2> || std::is_same_v<T, Float8E5M2Fnuz>;
+  constexpr bool kIsE5M2 = detail::kIsE5M2<T>;
 #if defined(__gfx942__)
   using Encoding = std::conditional_t<kIsE5M2, Float8E5M2Fnuz, Float8E4M3Fnuz>;
 #else

@@ -4,12 +4,13 @@
 #include <cstring>
 
 #include "emulator/block.h"
-#include "kernels/chunk.h"
+#include "tile/numeric.h"
 
 namespace tilegemm::arch {
 
-inline detail::Chunk load_chunk(uintptr_t address) {
-  detail::Chunk chunk;
+template <class Chunk>
+Chunk load_chunk(uintptr_t address) {
+  Chunk chunk;
   emulator::read_chunk(&chunk, reinterpret_cast<const char*>(address));
   return chunk;
 }
@@ -19,16 +20,17 @@ struct Buffer {
   uint32_t bytes;
 };
 
-inline detail::Chunk load_chunk(Buffer buffer, uint32_t offset) {
+template <class Chunk>
+Chunk load_chunk(Buffer buffer, uint32_t offset) {
   if (offset >= buffer.bytes) return {};
   // What comes of it differs from one GPU to the next.
   if (buffer.bytes - offset < 16) emulator::fault("a chunk lies partly outside its buffer");
-  return load_chunk(buffer.address + offset);
+  return load_chunk<Chunk>(buffer.address + offset);
 }
 
 // Its scalar operands are those of the first lane.
 struct DirectLoad {
-  detail::Chunk* shared;
+  void* shared;
   Buffer buffer;
 
   static void execute(emulator::Lanes<DirectLoad> lanes) {
@@ -36,11 +38,13 @@ struct DirectLoad {
   }
 };
 
-inline void load_to_shared(detail::Chunk* shared, Buffer buffer, uint32_t offset) {
+template <class Chunk>
+void load_to_shared(Chunk* shared, Buffer buffer, uint32_t offset) {
   DirectLoad scalars{shared, buffer};
   emulator::across_wave<DirectLoad::execute>(scalars);
-  const detail::Chunk chunk = load_chunk(scalars.buffer, offset);
-  emulator::start_direct_load(scalars.shared + thread_index() % kWaveSize, &chunk);
+  const Chunk chunk = load_chunk<Chunk>(scalars.buffer, offset);
+  emulator::start_direct_load(static_cast<Chunk*>(scalars.shared) + thread_index() % kWaveSize,
+                              &chunk);
 }
 
 template <int kPending>
