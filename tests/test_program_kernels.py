@@ -58,6 +58,7 @@ CASES = [
     Case(pair, "nn", is_grouped=True),
     Case(pair, "tt", is_ragged=True),
     Case(labels, "nt", is_ragged=True, is_grouped=True),
+    Case(labels, "tn"),
 ]
 
 
@@ -76,6 +77,8 @@ def check(case, tile, device, blocks):
     a = draw(*case.batch, m, k, order=case.layout[0])
     b = [draw(*groups, k, n, order=case.layout[1]) for _ in range(2)]
     by_column = (*groups, 1, n)
+    # Either is too large for float32 to tell from its neighbours.
+    label_type, first_label = (torch.int64, 2**40) if case.is_ragged else (torch.int32, 2**30)
     inputs, out_dtype = {
         terms: (
             [
@@ -87,8 +90,8 @@ def check(case, tile, device, blocks):
         pair: ([draw(m, n, dtype=torch.float32)], (torch.float16, None, None, None)),
         labels: (
             [
-                draw(m, 1, dtype=torch.int64, high=n) + 2**40,
-                (torch.arange(n, device=device) + 2**40).expand(by_column),
+                draw(m, 1, dtype=label_type, high=n) + first_label,
+                (torch.arange(n, dtype=label_type, device=device) + first_label).expand(by_column),
                 draw(m, n, dtype=torch.int8, order="t") > 0,
             ],
             (torch.float64, None, None, None),

@@ -26,7 +26,7 @@ TILEGEMM_DEVICE Value plus(Value x, Value y) {
 template <class Types = UsualTypes, Form kForm = Form::kAny, bool kResumes = false>
 struct Formula : ProgramBase {
   static constexpr bool kHasAnyOrder = kForm == Form::kAny;
-  static constexpr int kStagedVector = slot::kBias;
+  static constexpr uint32_t kStagedVectors = 1 << slot::kBias;
   static constexpr uint32_t kStagedMatrices = kHasAnyOrder ? 0 : 1 << slot::kC;
 
   template <class Patch>

@@ -26,12 +26,22 @@ struct Slot {
 template <int kIndex>
 struct Output {};
 
+// How many of `slots`, which has a bit for each, come before `slot`.
+constexpr int place_among(uint32_t slots, int slot = kInputSlots) {
+  int count = 0;
+  TILEGEMM_UNROLL
+  for (int earlier = 0; earlier < kInputSlots; ++earlier)
+    count += earlier < slot && slots >> earlier & 1;
+  return count;
+}
+
 // A program derives from this, overrides what differs, and adds run(patch).
 struct ProgramBase {
   using Value = float;  // Of its reductions.
   static constexpr int kProducts = 1;
-  static constexpr int kStagedVector = -1;  // A slot.
-  // A bit for each slot. They are aligned and 16-bit, and each patch reads them once, in order.
+  // These two have a bit for each slot. Vectors are read as 32-bit values. Matrices are aligned and
+  // 16-bit, and each patch reads them once, in order.
+  static constexpr uint32_t kStagedVectors = 0;
   static constexpr uint32_t kStagedMatrices = 0;
   static constexpr int kRun = 0;  // The length of its aligned runs, or 0 for the kernel's choice.
   static constexpr bool kHasAnyOrder = false;  // Its outputs may be column-major.

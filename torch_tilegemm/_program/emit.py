@@ -37,7 +37,7 @@ class Source(NamedTuple):
 
 def kernel_source(graph: Graph, variant: Variant, spec: "Spec") -> Source:
     """A whole translation unit, whose kernel is `tilegemm_program`."""
-    matrices = _stageable(graph, variant, ("Aligned",), ("float16", "bfloat16"))[:_MOST_STAGED]
+    vectors, matrices = _stageable(graph, variant)
     if variant.tile == "finish":
         header, config = "kernels/finish.h", ""
         kernel = f"FinishKernel<{TYPES[variant.operands[0].dtype]}, Program>"
@@ -49,8 +49,8 @@ def kernel_source(graph: Graph, variant: Variant, spec: "Spec") -> Source:
         tile = spec.select([variant.architecture]).tile(variant.tile)
         tile = tile.for_program(tuple(dict.fromkeys([a.dtype, b.dtype])), graph.products)
         outputs = sum(not result.reducer for result in graph.results)
-        tile, room = tile.with_room_for(len(matrices), outputs)
-        del matrices[room:]
+        tile, *room = tile.with_room_for(len(vectors), len(matrices), outputs)
+        del vectors[room[0] :], matrices[room[1] :]
         header, config = tile.header, config_source(tile, (a.form, b.form))
         (arguments,) = tile.variants((a.form, b.form))
         kernel = f"{tile.kernel}<tile_{tile.name}::Config, Program{arguments}>"
@@ -64,7 +64,7 @@ def kernel_source(graph: Graph, variant: Variant, spec: "Spec") -> Source:
 
 namespace tilegemm::detail {{
 
-{program_source(graph, variant, matrices)}
+{program_source(graph, variant, vectors, matrices)}
 {config}
 using Kernel = {kernel};
 static_assert(Kernel::kSharedBytes <= {shared_bytes});
@@ -75,8 +75,10 @@ extern "C" TILEGEMM_ENTRY(tilegemm_program, Kernel, Kernel::Params)
     return Source(text, shared_bytes)
 
 
-def program_source(graph: Graph, variant: Variant, staged_matrices: Sequence[int] = ()) -> str:
-    """The struct that a kernel runs on each patch."""
+def program_source(
+    graph: Graph, variant: Variant, vectors: Sequence[int] = (), matrices: Sequence[int] = ()
+) -> str:
+    """The struct that a kernel runs on each patch. It stages those inputs."""
     reductions = "".join(
         f"slot == {slot} ? Reduction{{Reducer::{_REDUCERS[result.reducer]}, "
         f"{str(result.dim == -2).lower()}}} : "
@@ -85,10 +87,7 @@ def program_source(graph: Graph, variant: Variant, staged_matrices: Sequence[int
     )
     # Where rows can't be stored in runs, neighbouring lanes should have neighbouring elements.
     by_elements = not reductions and any(slot.form == "Any" for slot in variant.outputs)
-    vectors = _stageable(
-        graph, variant, ("PerColumn", "PerRow"), ("float16", "bfloat16", "float32")
-    )
-    staged = [*vectors[:1], *staged_matrices]
+    staged = [*vectors, *matrices]
     body = [*_blank_rows(graph, variant), *_arguments(graph, variant, staged), *_loop(graph)]
     for slot, result in enumerate(graph.results):
         if result.reducer:
@@ -100,8 +99,8 @@ def program_source(graph: Graph, variant: Variant, staged_matrices: Sequence[int
 struct Program : ProgramBase {{
   using Value = {TYPES[graph.arithmetic]};
   static constexpr int kProducts = {graph.products};
-  static constexpr int kStagedVector = {vectors[0] if vectors else -1};
-  static constexpr uint32_t kStagedMatrices = {sum(1 << slot for slot in staged_matrices)};
+  static constexpr uint32_t kStagedVectors = {sum(1 << slot for slot in vectors)};
+  static constexpr uint32_t kStagedMatrices = {sum(1 << slot for slot in matrices)};
   static constexpr int kRun = {int(by_elements)};
   static constexpr bool kHasGroups = {str(variant.grouped).lower()};
 
@@ -117,18 +116,22 @@ struct Program : ProgramBase {{
 """
 
 
-def _stageable(
-    graph: Graph, variant: Variant, forms: Sequence[str], dtypes: Sequence[str]
-) -> list[int]:
-    """The inputs of those forms, in that order, and stored types, that are read only as float32."""
-    loads = {(_index(node), node.dtype) for node in graph.nodes if node.operation == "tensor"}
-    return [
-        index
-        for form in forms
-        for index, slot in enumerate(variant.inputs)
-        if slot.form == form
-        and slot.dtype in dtypes
-        and [dtype for loaded, dtype in loads if loaded == index] == ["float32"]
+def _stageable(graph: Graph, variant: Variant) -> tuple[list[int], list[int]]:
+    """The vectors and the matrices that could wait in shared memory, those that gain most first."""
+    loads = [(_index(node), node.dtype) for node in graph.nodes if node.operation == "tensor"]
+
+    def slots(form: str, staged_types: dict[str, str]) -> list[int]:
+        return [
+            index
+            for index, slot in enumerate(variant.inputs)
+            if slot.form == form
+            and [dtype for it, dtype in loads if it == index] == [staged_types.get(slot.dtype)]
+        ]
+
+    halves = {"float16": "float32", "bfloat16": "float32"}
+    words = halves | {"float32": "float32", "int32": "int32"}
+    return slots("PerColumn", words) + slots("PerRow", words), slots("Aligned", halves)[
+        :_MOST_STAGED
     ]
 
 

@@ -161,9 +161,9 @@ class Tile(ABC):
             changes["wave"] = wave[0], wave[1] // products
         return dataclasses.replace(self, types=types, products=products, **changes)
 
-    def with_room_for(self, inputs: int, outputs: int) -> tuple[Tile, int]:
-        """A copy for a program with so many full matrices, and how many inputs it can stage."""
-        return self, 0
+    def with_room_for(self, vectors: int, inputs: int, outputs: int) -> tuple[Tile, int, int]:
+        """A copy for a program's vectors and matrices, and how many of each input it can stage."""
+        return self, 0, 0
 
     @property
     def store_run_bytes(self) -> int:

@@ -53,7 +53,7 @@ class WgmmaConsumer {
         position_.skip(steps);
       } else {
         if (!rehearses) prepare(task, steps, count, sums);
-        if (finishes_rows_) epilogue_.finish(task, Layout::vector(count), sums, rehearses);
+        if (finishes_rows_) epilogue_.finish(task, Layout::vectors(count), sums, rehearses);
       }
       if (rehearses) continue;
       Layout::finish_task(slot);
@@ -65,14 +65,14 @@ class WgmmaConsumer {
   }
 
  private:
-  // All that the epilogue needs: its inputs, the sums and the staged vector.
+  // All that the epilogue needs: its inputs, the sums and the staged vectors.
   TILEGEMM_DEVICE void prepare(const Task& task, int steps, uint32_t count, Sums& sums) {
     arch::wait_for_prior_kernel();
     if (finishes_rows_) epilogue_.prefetch_inputs(task);
     if (Layout::kPingpong && count > 0) Layout::turn(consumer_).wait((count - 1) / 2 % 2);
     multiply(task, steps, sums);
     if (!Layout::kPingpong && launch_.cluster_k > 1) add_up_splits(task, sums);
-    if (Layout::stages_vector(launch_)) Layout::vector_ready(count).wait(count / 2 % 2);
+    if (Layout::stages_vectors(launch_)) Layout::vector_ready(count).wait(count / 2 % 2);
   }
 
   TILEGEMM_DEVICE void multiply(const Task& task, int steps, Sums& sums) {

@@ -6,7 +6,7 @@
 //   registers on finding its next tile.
 // - Two producers, one for each operand, fill a ring of stages. They run on into the next tile
 //   while the consumers finish this one.
-// - The vector warp brings each tile's part of one input, such as the bias, to shared memory.
+// - The vector warp brings each tile's part of some inputs, such as the bias, to shared memory.
 //
 // The other warpgroups are consumers. Cooperative ones share a tile by rows. Ping-pong ones take
 // alternate tiles, so that one's epilogue hides behind the other's main loop.
@@ -59,9 +59,8 @@ struct WgmmaKernel {
       await_barriers(launch);
       if (warp == 0) return WgmmaProducer<Layout, Side::kA>::run(params, place);
       if (warp == 1) return WgmmaProducer<Layout, Side::kB>::run(params, place);
-      if constexpr (Program::kStagedVector >= 0) {
-        if (Layout::stages_vector(launch))
-          stage_vector(launch.epilogue.inputs[Program::kStagedVector]);
+      if constexpr (Layout::kVectors > 0) {
+        if (Layout::stages_vectors(launch)) stage_vectors(launch.epilogue);
       }
     } else {
       if (sm90::elect_one()) init_stage_barriers(launch, warp - kWarpgroupWarps);
@@ -133,7 +132,7 @@ struct WgmmaKernel {
       TILEGEMM_UNROLL
       for (int slot = 0; slot < Layout::kTaskSlots; ++slot) {
         Layout::posted(slot).init(1);
-        Layout::done(slot).init(kWarps - (Layout::stages_vector(launch) ? 1 : 2));
+        Layout::done(slot).init(kWarps - (Layout::stages_vectors(launch) ? 1 : 2));
       }
     }
     arch::sync_wave();
@@ -179,35 +178,49 @@ struct WgmmaKernel {
     Layout::posted(slot.index).arrive();
   }
 
-  // As 32-bit values: float, or the integers of an int32 result.
-  static TILEGEMM_DEVICE void stage_vector(const Matrix& vector) {
-    constexpr int kLongest = larger(int{Config::kBlockM}, int{Layout::kTileN});
-    constexpr int kEntries = ceil_div(kLongest, arch::kWaveSize);
-    const bool across = vector.column_stride != 0;  // Down the rows, if the operands were swapped.
+  using Entries = Array<float, Layout::kVectorLength / arch::kWaveSize>;
+
+  // A lane's share, as 32-bit values: floats, or the bits of integers.
+  static TILEGEMM_DEVICE Entries load_vector(const Matrix& vector, const Task& task, int lane) {
+    const int length = vector.column_stride != 0 ? task.columns : task.rows;
+    Entries entries;
+    with_type<float, UsualTypes>(vector.type, [&]<class Stored>(Stored) TILEGEMM_INLINE_LAMBDA {
+      const Stored* first = origin<const Stored>(vector, task) + task.row * vector.row_stride +
+                            task.column * vector.column_stride;
+      Array<Stored, Entries::kSize> loaded = {};
+      TILEGEMM_UNROLL
+      for (int i = 0, at = lane; i < Entries::kSize; ++i, at += arch::kWaveSize) {
+        if (at < length) loaded[i] = first[at * (vector.row_stride + vector.column_stride)];
+      }
+      entries = convert_each<float>(loaded);
+    });
+    return entries;
+  }
+
+  static TILEGEMM_DEVICE void stage_vectors(const Epilogue& epilogue) {
     arch::wait_for_prior_kernel();
     Slot slot, previous_user;
     for (uint32_t count = 0;; ++count, slot.advance()) {
       const Task& task = Layout::await_task(slot);
       if (task.steps == kNoMoreTasks) break;
-      // Loads go first: once the buffer is free, a short main loop would not hide them.
-      const int lane = sm90::fresh_lane_index(), length = across ? task.columns : task.rows;
-      Array<float, kEntries> entries;
-      with_type<float, UsualTypes>(vector.type, [&]<class Stored>(Stored) {
-        const Stored* first = origin<const Stored>(vector, task) + task.row * vector.row_stride +
-                              task.column * vector.column_stride;
-        Array<Stored, kEntries> loaded = {};
-        _Pragma("unroll") for (int i = 0, at = lane; i < kEntries; ++i, at += arch::kWaveSize) {
-          if (at < length) loaded[i] = first[at * (vector.row_stride + vector.column_stride)];
-        }
-        _Pragma("unroll") for (int i = 0; i < kEntries; ++i) entries[i] = convert<float>(loaded[i]);
-      });
+      // Loads go first: once the buffers are free, a short main loop would not hide them.
+      const int lane = sm90::fresh_lane_index();
+      Entries entries[Layout::kVectors];
+      TILEGEMM_UNROLL
+      for (int input = 0; input < kInputSlots; ++input) {
+        if (!(Program::kStagedVectors >> input & 1)) continue;
+        entries[place_among(Program::kStagedVectors, input)] =
+            load_vector(epilogue.inputs[input], task, lane);
+      }
       if (count >= 2) {
         Layout::done(previous_user.index).wait(previous_user.phase);
         previous_user.advance();
       }
       TILEGEMM_UNROLL
-      for (int i = 0; i < kEntries; ++i)
-        Layout::vector(count)[lane + i * arch::kWaveSize] = entries[i];
+      for (int i = 0; i < Layout::kVectors * Entries::kSize; ++i) {
+        Layout::vectors(count)[lane + i * arch::kWaveSize] =
+            entries[i / Entries::kSize][i % Entries::kSize];
+      }
       arch::sync_wave();
       Layout::vector_ready(count).arrive();
       Layout::finish_task(slot);

@@ -141,7 +141,7 @@ struct WgmmaLayout : Config {
   static constexpr int kConsumerRegisters = kConsumers == 1 ? 200 : kConsumers == 2 ? 232 : 152;
   static constexpr int kSpareRegisters = kConsumerRegisters - Sums::kSize;
 
-  // Shared memory: the stages, each warp's slab buffers, two tiles' staged vector, tasks and
+  // Shared memory: the stages, each warp's slab buffers, two tiles' staged vectors, tasks and
   // barriers. Of split float32, b comes packed as three planes of bfloat16, and the consumers split
   // a.
   static constexpr bool kSplits = Config::kMath == Math::kSplit;
@@ -157,8 +157,9 @@ struct WgmmaLayout : Config {
   static constexpr int kTaskSlots = 4;
   static constexpr int kVectorsOffset =
       kSlabsOffset + kConsumers * kWarpgroupWarps * kWarpSlabBytes;
-  static constexpr int kVectorLength = 256;
-  static constexpr int kTasksOffset = kVectorsOffset + 2 * kVectorLength * sizeof(float);
+  static constexpr int kVectors = place_among(Program::kStagedVectors);
+  static constexpr int kVectorLength = round_up(larger(int{kBlockM}, int{kTileN}), arch::kWaveSize);
+  static constexpr int kTasksOffset = kVectorsOffset + 2 * kVectors * kVectorLength * sizeof(float);
   static constexpr int kBarriersOffset = kTasksOffset + kTaskSlots * sizeof(Task);
   static_assert(kBarriersOffset + 8 * (2 * kStages + 2 * kTaskSlots + 4) <= Config::kSharedBytes);
 
@@ -174,15 +175,14 @@ struct WgmmaLayout : Config {
     return reinterpret_cast<Task*>(arch::shared_memory() + kTasksOffset)[slot];
   }
 
-  static TILEGEMM_DEVICE bool stages_vector(const Launch& launch) {
-    return Program::kStagedVector >= 0 &&
-           launch.epilogue.inputs[larger(0, int{Program::kStagedVector})].data;
+  static TILEGEMM_DEVICE bool stages_vectors(const Launch& launch) {
+    return kIsFormula<Program> ? launch.epilogue.inputs[slot::kBias].data != nullptr : kVectors > 0;
   }
 
-  // Tasks take turns with two buffers.
-  static TILEGEMM_DEVICE float* vector(uint32_t count) {
+  // Tasks take turns with two sets of buffers.
+  static TILEGEMM_DEVICE float* vectors(uint32_t count) {
     return reinterpret_cast<float*>(arch::shared_memory() + kVectorsOffset) +
-           count % 2 * kVectorLength;
+           count % 2 * kVectors * kVectorLength;
   }
 
   using Barrier = sm90::Mbarrier;

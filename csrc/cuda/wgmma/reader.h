@@ -118,12 +118,7 @@ TILEGEMM_DEVICE void read_pairs(const InputView<Stored>& input, Array<Value, kCo
 // sector.
 template <class Layout, class Program>
 class InputSlabs {
-  static constexpr int place_of(int slot) {
-    int count = 0;
-    for (int earlier = 0; earlier < slot; ++earlier)
-      count += Program::kStagedMatrices >> earlier & 1;
-    return count;
-  }
+  static constexpr int place_of(int slot) { return place_among(Program::kStagedMatrices, slot); }
 
  public:
   // They are the last of the warp's buffers. The writer needs at least one.

@@ -20,7 +20,7 @@ struct SlabPatch {
   Inputs inputs;
   const WarpShare& share;
   Array<Sum, kCount>* products;
-  const float* staged;  // The tile's part of the program's staged vector.
+  const float* staged;  // The tile's part of the program's staged vectors.
   int first_row;        // Of the warp, in the tile.
   bool blank;
   Coordinate at = {0, 0};                  // In the warp's share.
@@ -46,7 +46,7 @@ struct SlabPatch {
     const bool by_column =
         kForm == Form::kPerColumn || (kForm == Form::kVector && matrix.column_stride != 0);
     if constexpr (kStaged && kForm != Form::kAligned) {
-      read_staged(by_column, values, combine);
+      read_staged(place_among(Program::kStagedVectors, slot.index), by_column, values, combine);
     } else if constexpr (kStaged && Inputs::kCount > 0) {
       with_type<Value, Stored>(matrix.type, [&]<class T>(T) TILEGEMM_INLINE_LAMBDA {
         inputs.template read<T>(slot.index, share, at, values, combine);
@@ -100,9 +100,9 @@ struct SlabPatch {
   }
 
   template <class Value, class Combine>
-  TILEGEMM_DEVICE void read_staged(bool by_column, Array<Value, kCount>& values,
+  TILEGEMM_DEVICE void read_staged(int place, bool by_column, Array<Value, kCount>& values,
                                    Combine combine) const {
-    const Value* entries = reinterpret_cast<const Value*>(staged);
+    const Value* entries = reinterpret_cast<const Value*>(staged) + place * Layout::kVectorLength;
     if (by_column) {
       const auto* pairs = reinterpret_cast<const Vector<Value, 2>*>(entries + at.column);
       const auto of_column = [&](uint32_t step, uint32_t place) {

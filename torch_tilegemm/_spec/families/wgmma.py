@@ -18,7 +18,8 @@ _INSTRUCTION_M = 64
 _INSTRUCTION_K_BYTES = 32
 _SLAB_LINE_BYTES = 128
 _SLAB_BYTES = 16 * _SLAB_LINE_BYTES
-_CONTROL_BYTES = 2816  # Staged vectors, tasks and barriers.
+_CONTROL_BYTES = 768  # Tasks and barriers.
+_VECTOR_ENTRIES = 256  # Twice as many still fit the registers of the warp that stages them.
 _FEWEST_PROGRAM_STAGES = 4
 _RESERVED_BYTES = 1024  # What CUDA keeps of each block's shared memory.
 _PTX_TYPES = {
@@ -43,6 +44,7 @@ class WgmmaTile(Tile):
     wave: tuple[int, int]  # One consumer warpgroup's share of the block.
     schedule: str
     unaligned: str  # What becomes of an operand whose lines TMA can't load.
+    vector_entries: int = _VECTOR_ENTRIES
 
     @classmethod
     def read(cls, entry: Value, patterns: Mapping[str, Pattern]) -> dict[str, Any]:
@@ -133,15 +135,18 @@ class WgmmaTile(Tile):
         """One instruction multiplies both halves of a pair, so the block stays whole."""
         return dataclasses.replace(self, types=types, products=products)
 
-    def with_room_for(self, inputs: int, outputs: int) -> tuple[Tile, int]:
-        """Each staged input takes a slab buffer, and outputs take turns with the others."""
-        tile = self
-        while tile._slab_room < inputs + min(outputs, 2):
+    def with_room_for(self, vectors: int, inputs: int, outputs: int) -> tuple[Tile, int, int]:
+        """Each staged matrix takes a slab buffer, and outputs take turns with the others."""
+        length = -(-max(self.block[0], self.block[1] // self.products) // 32) * 32
+        can_shrink = self.stages > _FEWEST_PROGRAM_STAGES
+        vectors = min(vectors, _VECTOR_ENTRIES * (1 + can_shrink) // length)
+        tile = dataclasses.replace(self, vector_entries=vectors * length)
+        while tile._slab_room < max(inputs + min(outputs, 2), inputs + 1):
             shorter = dataclasses.replace(tile, stages=tile.stages - 1)
             if shorter.stages < _FEWEST_PROGRAM_STAGES or not shorter._holds_sums:
                 break
             tile = shorter
-        return tile, min(inputs, tile._slab_buffers - 1)
+        return tile, vectors, min(inputs, tile._slab_buffers - 1)
 
     @property
     def pingpong(self) -> bool:
@@ -169,7 +174,7 @@ class WgmmaTile(Tile):
 
     @property
     def shared_bytes(self) -> int:
-        return self._ring_bytes + self._slab_buffers * self._slab_bytes + _CONTROL_BYTES
+        return self._ring_bytes + self._slab_buffers * self._slab_bytes + self._other_bytes
 
     @property
     def _stored_bytes(self) -> int:
@@ -192,6 +197,11 @@ class WgmmaTile(Tile):
         m, n, k = self.block
         overhangs = 16 * k * (m // 64 + -(-n // 64)) if self.realigns else 0
         return self.stages * ((a * m + b * self._stored_n) * self._line_bytes + overhangs)
+
+    @property
+    def _other_bytes(self) -> int:
+        """Two tiles' staged vectors, of 4 bytes an entry, come before the tasks and barriers."""
+        return 8 * self.vector_entries + _CONTROL_BYTES
 
     @property
     def _holds_sums(self) -> bool:
@@ -224,7 +234,7 @@ class WgmmaTile(Tile):
         """How many buffers for each warp the stages leave room for."""
         limit = min(architecture.shared_bytes for architecture in self.hardware)
         limit = (limit + _RESERVED_BYTES) // self.blocks_per_sm - _RESERVED_BYTES
-        return (limit - self._ring_bytes - _CONTROL_BYTES) // self._slab_bytes
+        return (limit - self._ring_bytes - self._other_bytes) // self._slab_bytes
 
     @property
     def _slab_buffers(self) -> int:
