@@ -26,9 +26,13 @@ def test_activations(block, activation):
 
 @both
 def test_a_function_compiles(block, device, compiler):
-    arguments = place(block.arguments(), device, torch.float32) | {"activation": squared_relu}
+    """In float64, since stock's own rounding in float32 fills the tolerance."""
+    arguments = place(block.arguments(), device, torch.float64) | {"activation": squared_relu}
     compiled = torch.compile(block.ours, fullgraph=True, backend="aot_eager")
     torch.testing.assert_close(outcome(compiled, arguments), outcome(block.stock, arguments))
+    arguments = place(arguments, device, torch.float32)
+    outcomes = outcome(compiled, arguments), outcome(block.ours, arguments)
+    torch.testing.assert_close(*outcomes, rtol=0, atol=0)
 
 
 @both
