@@ -38,8 +38,8 @@ def test_quantize(device, block, magnitude):
     x[1, :128, :128] = 0
     values, scales = quantize(x.requires_grad_(), block)
     assert (values.dtype, scales.dtype, values.requires_grad) == (E4M3, torch.float32, False)
-    expected = reference.quantize(x.cpu(), block)
-    assert_same((values.cpu().float(), scales.cpu()), (expected[0].float(), expected[1]))
+    expected = reference.quantize(x, block)
+    assert_same((values.float(), scales), (expected[0].float(), expected[1]))
     assert relative_error(restored(values, scales, block), x.double()) < 0.03
 
 

@@ -204,7 +204,8 @@ def quantize(
     sizes = functional.pad(x.abs().nan_to_num(), padding)
     rows, columns = sizes.shape[-2] // block[0], sizes.shape[-1] // block[1]
     largest = sizes.reshape(*x.shape[:-2], rows, block[0], columns, block[1]).amax((-3, -1))
-    scales = largest.clamp(min=2.0**-110) / torch.finfo(dtype).max
+    # On a GPU, a Python divisor would become a multiplication, whose last bit decides ties.
+    scales = largest.clamp(min=2.0**-110) / torch.full_like(largest, torch.finfo(dtype).max)
     return (x * _spread_scales(scales.reciprocal(), x.shape)).to(dtype), scales
 
 
