@@ -25,7 +25,9 @@ struct Run {
   uint32_t outer = 0;
   uint32_t inner = 0;
   int64_t split_offset = 0;  // Added to the address of what is written.
-  int rows_on = 0;           // Apart from `row`, so that a few runs share most of their address.
+  // Apart from `row` and `inner`, so that a few runs share most of their address.
+  int rows_on = 0;
+  uint32_t matrices_on = 0;
 
   template <class Stored, class Value, bool kWhole = false>
   TILEGEMM_DEVICE Array<Value, kLength> read(const Matrix& matrix) const {
@@ -64,7 +66,7 @@ struct Run {
   TILEGEMM_DEVICE Stored* first(const Matrix& matrix) const {
     return static_cast<Stored*>(matrix.data) + outer * matrix.outer_stride +
            inner * matrix.inner_stride + row * matrix.row_stride + column * matrix.column_stride +
-           rows_on * matrix.row_stride;
+           (rows_on * matrix.row_stride + matrices_on * matrix.inner_stride);
   }
 
  private:

@@ -80,8 +80,9 @@ struct SmallByThreads {
                               .column = item.column + share.column(0),
                               .count = smaller(kColumns, item.columns - share.column(0)),
                               .outer = item.outer,
-                              .inner = item.inner + matrix,
-                              .rows_on = int(row)};
+                              .inner = item.inner,
+                              .rows_on = int(row),
+                              .matrices_on = matrix};
       finish_run<Finisher>(epilogue, run, values);
     };
     if constexpr (Finisher::kIsShort) {

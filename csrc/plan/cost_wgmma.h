@@ -185,8 +185,11 @@ class WgmmaModel : PlanModel {
                  epilogue = wgmma_epilogue(consumers) * (1 + kPairCrowding * (sharing - 1));
     const double activations =
         activates() * kValuePingpongActivation * tile_.block_m * tile_.block_n / 128;
-    // A compiled program hides better than the formula, which the constants are fitted to.
-    const double hiding = s_.program.is_present && cluster <= 2 ? 0.93 : 1;
+    // A compiled program hides better than the formula, which the constants are fitted to. A pair
+    // has half as much to hide, and under a long load the wider tile's saving of power wins.
+    const double hiding = plan_.products() == 2                   ? 1.05
+                          : s_.program.is_present && cluster <= 2 ? 0.93
+                                                                  : 1;
     const double pace =
         tile_.pingpong
             ? hiding * longest(loop + kPingpongCrowding * (epilogue - wgmma_activation(1)),

@@ -192,11 +192,10 @@ class WgmmaConsumer {
         instructions.issue(&part[0], position_.index, repeat, false);
         sm90::commit_wgmma();
         if (repeat == 0) scales.advance(step + 1 < steps);
-        scales.prepare(repeat);
         sm90::wait_for_wgmma<0>();
         sm90::pin(part);
         if (repeat + 1 == Layout::kRepeats) release(position_.index);
-        scales.add(&sums[repeat * kFragment], part);
+        scales.add(repeat, &sums[repeat * kFragment], part);
       }
     }
   }
@@ -248,7 +247,7 @@ class WgmmaConsumer {
   // were, and each gathers the rows that it finishes.
   TILEGEMM_DEVICE void add_up_splits(const Task& task, Sums& sums) const {
     constexpr int kLoadsAtOnce = Layout::kConsumerRegisters < 200 ? 24
-                                 : Layout::kPromotes              ? 48
+                                 : Layout::kSpareRegisters <= 104 ? 48
                                                                   : 64;
     constexpr int kWarpBytes = sizeof(Sums) * arch::kWaveSize;
     static_assert(Layout::kTileWarps * kWarpBytes <= Layout::kSlabsOffset || Layout::kPingpong);

@@ -77,6 +77,8 @@ class WgmmaEpilogue {
           return tile.write(Slot<HalfTypes, Form::kAlignedLines>{slot::kD}, sums);
         }
       }
+      if (params_.formula == FormulaKind::kStoring)
+        return tile.write(Slot<float, Form::kAligned>{slot::kD}, sums);
     }
     with_program([&]<class Chosen>(Chosen)
                      TILEGEMM_INLINE_LAMBDA { run_patches<Chosen>(share, sums, staged, blank); });

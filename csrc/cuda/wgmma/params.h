@@ -39,6 +39,7 @@ enum class FormulaKind : uint8_t {
   kAny,
   kHalves,    // c and the outputs have aligned rows of 16-bit elements, which no group cuts.
   kRounding,  // It ends with the bias, and TMA stores all of a 16-bit d.
+  kStoring,   // The same for aligned rows of float32, to which TMA may add.
 };
 
 struct WgmmaParams {

@@ -132,17 +132,20 @@ class InputSlabs {
   TILEGEMM_DEVICE void fetch(const WarpShare& share, Coordinate at) const {
     const int lane = sm90::fresh_lane_index();
     const int column = smaller(lane % 8 * 8, share.columns - at.column - 8);
+    const int last_row = share.rows - at.row - 1;
     TILEGEMM_UNROLL
     for (int slot = 0; slot < kInputSlots; ++slot) {
       if (kCount == 0 || !(Program::kStagedMatrices >> slot & 1)) continue;
       const Matrix& input = epilogue_.inputs[slot];
-      const InputView<uint16_t> view{
-          static_cast<const uint16_t*>(input.data) + share.offset_in(input, at) + column,
-          input.row_stride, 1, share.rows - at.row};
+      const uint16_t* source = static_cast<const uint16_t*>(input.data) +
+                               share.offset_in(input, at) + column +
+                               uint32_t(smaller(lane / 8, last_row)) * input.row_stride;
+      const uint32_t first =
+          buffer_of(slot) + Whole{}.template offset<false>(lane / 8, lane % 8 * 8);
       TILEGEMM_UNROLL
-      for (int row = lane / 8, i = 0; i < kSlabRows / 4; ++i, row += 4) {
-        const uint32_t offset = Whole{}.template offset<false>(row, lane % 8 * 8);
-        arch::copy_async<16>(arch::shared_memory() + buffer_of(slot) + offset, view.row(row));
+      for (int down = 0; down < kSlabRows; down += 4) {
+        if (down > 0 && lane / 8 + down <= last_row) source += 4 * input.row_stride;
+        arch::copy_async<16>(Whole{}.template step<false>(first, down, 0), source);
       }
     }
     arch::commit_copies();

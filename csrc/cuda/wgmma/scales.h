@@ -9,10 +9,9 @@ namespace tilegemm::detail {
 
 struct NoScales {
   TILEGEMM_DEVICE void advance(bool) {}
-  TILEGEMM_DEVICE void prepare(int) {}
 
   template <int kCount>
-  TILEGEMM_DEVICE void add(float* totals, const Array<float, kCount>& part) const {
+  TILEGEMM_DEVICE void add(int, float* totals, const Array<float, kCount>& part) const {
     TILEGEMM_UNROLL
     for (int i = 0; i < kCount; ++i) totals[i] += part[i];
   }
@@ -25,6 +24,8 @@ template <class Layout, bool kByColumn>
 class StageScales {
   static constexpr int kOfB =
       kByColumn ? ceil_div(Layout::kBlockN, arch::kWaveSize) : Layout::kProducts;
+  static constexpr int kRows = 2 * Layout::kRepeats;                  // Of a lane.
+  static constexpr int kFactors = kByColumn ? 1 : Layout::kProducts;  // For each of them.
   static_assert(Layout::kBlockK == kScaleBlock && kScaleBlock % Layout::kTileN == 0);
   static_assert(Layout::kRepeats * kSlabRows <= arch::kWaveSize);
 
@@ -36,52 +37,53 @@ class StageScales {
     TILEGEMM_UNROLL
     for (int i = 0; i < kOfB; ++i) {
       const int place = kByColumn ? i * arch::kWaveSize + lane_ : i * Layout::kTileN;
+      loaded_b_[i] = 1;
       const bool is_second = Layout::kProducts == 2 && place >= Layout::kTileN;
       b_[i] =
           first(launch.b_scales, is_second ? launch.second_b_scales : launch.b_scales.matrix.data,
                 task, smaller<int>(task.column + place % Layout::kTileN, launch.n - 1));
     }
-    advance(has_steps);
+    fetch(has_steps);
   }
 
-  // To the next stage's scales.
+  // To this stage's scales, while its first instructions run. The test is always true: without a
+  // branch, ptxas would move all of this behind the wait for them.
   TILEGEMM_DEVICE void advance(bool has_more) {
-    now_ = next_;
-    if (!has_more) return;
-    fetch(next_.a, a_, launch_.a_scales);
+    if (launch_.splits == 0) return;
     TILEGEMM_UNROLL
-    for (int i = 0; i < kOfB; ++i) fetch(next_.b[i], b_[i], launch_.b_scales);
-  }
-
-  // While the instructions for these 64 rows run.
-  TILEGEMM_DEVICE void prepare(int repeat) {
-    TILEGEMM_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      of_row_[half] = of_lane(now_.a, repeat * kSlabRows + row_in_square(lane_, 2 * half));
+    for (int i = 0; i < kFactors * kRows; ++i) {
+      const float factor = kByColumn ? loaded_a_ : loaded_a_ * loaded_b_[i / kRows];
+      of_row_[i] = of_lane(factor, i % kRows * 8 + lane_ / 4);
     }
+    if constexpr (kByColumn) {
+      of_columns_ = loaded_b_;
+      sm90::pin(of_columns_);
+    }
+    fetch(has_more);
   }
 
+  // For the `repeat`th 64 rows.
   template <int kCount>
-  TILEGEMM_DEVICE void add(float* totals, const Array<float, kCount>& part) const {
+  TILEGEMM_DEVICE void add(int repeat, float* totals, const Array<float, kCount>& part) const {
     TILEGEMM_UNROLL
     for (int pair = 0; pair < kCount / 2; ++pair) {
       const int upper = pair / 2 * 4 + pair % 2, column = column_in_square(0, upper);
-      const float of_column = kByColumn ? of_lane(now_.b[column / arch::kWaveSize % kOfB],
-                                                  column % arch::kWaveSize + lane_ % 4 * 2)
-                                        : now_.b[column / Layout::kTileN];
+      float of_column = 1;
+      if constexpr (kByColumn) {
+        of_column = of_lane(of_columns_[column / arch::kWaveSize],
+                            column % arch::kWaveSize + lane_ % 4 * 2);
+      }
       TILEGEMM_UNROLL
       for (int half = 0; half < 2; ++half) {
+        const float of_row =
+            of_row_[column / Layout::kTileN % kFactors * kRows + 2 * repeat + half];
         const int i = upper + 2 * half;
-        totals[i] = multiply_add(of_row_[half] * of_column, part[i], totals[i]);
+        totals[i] = multiply_add(kByColumn ? of_row * of_column : of_row, part[i], totals[i]);
       }
     }
   }
 
  private:
-  struct Scales {
-    float a, b[kOfB];
-  };
-
   static TILEGEMM_DEVICE const float* first(const BlockScales& scales, const void* data,
                                             const Task& task, int line) {
     const Matrix& matrix = scales.matrix;
@@ -90,16 +92,23 @@ class StageScales {
            uint32_t(task.k_begin) / kScaleBlock * matrix.column_stride;
   }
 
-  static TILEGEMM_DEVICE void fetch(float& scale, const float*& source, const BlockScales& scales) {
-    scale = scales.matrix.data ? *source : 1;
-    source += scales.matrix.column_stride;
+  TILEGEMM_DEVICE void fetch(bool exists) {
+    const Matrix &a = launch_.a_scales.matrix, &b = launch_.b_scales.matrix;
+    if (exists && a.data) loaded_a_ = *a_;
+    a_ += a.column_stride;
+    TILEGEMM_UNROLL
+    for (int i = 0; i < kOfB; ++i) {
+      if (exists && b.data) loaded_b_[i] = *b_[i];
+      b_[i] += b.column_stride;
+    }
   }
 
   const Launch& launch_;
   const int lane_;
   const float *a_, *b_[kOfB];
-  Scales now_, next_ = {};
-  float of_row_[2];
+  float loaded_a_ = 1;
+  Array<float, kOfB> loaded_b_, of_columns_ = {};
+  float of_row_[kFactors * kRows] = {};
 };
 
 }  // namespace tilegemm::detail

@@ -176,6 +176,8 @@ FormulaKind kind_of(const Epilogue& epilogue, const Launch& launch) {
   };
   const Matrix& d = epilogue.outputs[slot::kD];
   if (size_of(d.type) == 2 && ends_with_bias(epilogue)) return FormulaKind::kRounding;
+  if (d.type == DType::kFloat32 && !is_column_major(d) && ends_with_bias(epilogue))
+    return FormulaKind::kStoring;
   const bool has_halves = has_rows_of_halves(d) && has_rows_of_halves(epilogue.inputs[slot::kC]) &&
                           has_rows_of_halves(epilogue.outputs[slot::kPreActivation]);
   return has_halves ? FormulaKind::kHalves : FormulaKind::kAny;
@@ -196,10 +198,10 @@ void describe_epilogue(WgmmaParams& params, bool is_formula, int tile_n, int dev
   const Matrix& d = epilogue.outputs[slot::kD];
   const bool has_boxes = is_formula && (params.mapped_outputs & 1) && ends_on_chunks(launch, d) &&
                          launch.groups.axis != Groups::Axis::kRows;
-  params.formula = has_boxes ? kind_of(epilogue, launch) : FormulaKind::kAny;
   params.has_factors = has_factors(epilogue);
   params.adds_to_d = has_boxes && only_adds_to_d(epilogue);
   if (params.adds_to_d) epilogue.inputs[slot::kC] = {};
+  params.formula = has_boxes ? kind_of(epilogue, launch) : FormulaKind::kAny;
 
   for (int slot = 0; slot < kInputSlots; ++slot) {
     const Matrix& input = epilogue.inputs[slot];
