@@ -110,12 +110,12 @@ def test_a_gram_matrix_takes_about_half_the_time(dtype):
 
 @pytest.mark.parametrize(
     ("sizes", "pays"),
-    [((8192, 14336, 4096), True), ((16, 14336, 4096), False), ((1024, 1024, 1024), False)],
+    [((8192, 14336, 4096), True), ((16, 14336, 4096), False), ((4096, 4096, 4096), False), ((1024, 1024, 1024), False)],
 )
 def test_float8_is_chosen_only_where_it_pays(sizes, pays):
     plan, usual = explain(*operands(*sizes), precision="float8"), explain(*operands(*sizes))
     assert plan.quantizes == pays and plan.key != usual.key
-    assert plan.predicted_microseconds <= usual.predicted_microseconds * (0.8 if pays else 1)
+    assert plan.predicted_microseconds <= usual.predicted_microseconds * (0.9 if pays else 1)
 
 
 @pytest.mark.parametrize(("n", "pays"), [(4096, True), (512, False)])

@@ -4,6 +4,7 @@
 // registers. Any 32 neighbours have 4 x 8 squares, so that both orders write whole sectors.
 #include <utility>
 
+#include "epilogue/reducers.h"
 #include "epilogue/run.h"
 #include "launch/built_kernel.h"
 #include "passes/passes.h"
@@ -52,7 +53,7 @@ struct QuantizeKernel {
   // The largest finite magnitudes, of the rows and then of the columns.
   struct Shared {
     Vector<float, kSide> of_squares[2][kSquares][kSquares];  // By place along the line first.
-    Vector<float, kSide> of_lines[2][kSquares];
+    Vector<float, kSide> factors[2][kSquares];               // The reciprocal of each line's scale.
   };
   static constexpr int kSharedBytes = sizeof(Shared);
 
@@ -71,14 +72,7 @@ struct QuantizeKernel {
     if (job.rows_form.values.data) measure<false>(job.rows_form, place, square, shared);
     if (job.columns_form.values.data) measure<true>(job.columns_form, place, square, shared);
     arch::sync_block();
-    const int order = arch::thread_index() / kScaleBlock, line = arch::thread_index() % kScaleBlock;
-    if ((order ? job.columns_form : job.rows_form).values.data) {
-      float most = 0;
-      TILEGEMM_UNROLL
-      for (int i = 0; i < kSquares; ++i)
-        most = ::fmaxf(most, shared.of_squares[order][i][line / kSide].elements[line % kSide]);
-      shared.of_lines[order][line / kSide].elements[line % kSide] = most;
-    }
+    find_factor(params, place, shared);
     arch::sync_block();
     if (job.rows_form.values.data) write<false>(params, place, square, shared);
     if (job.columns_form.values.data) write<true>(params, place, square, shared);
@@ -97,12 +91,35 @@ struct QuantizeKernel {
             across};
   }
 
+  // Whether a square lies inside the matrix, in rows that one access each can take.
+  template <class T>
+  static TILEGEMM_DEVICE bool is_whole(const Matrix& matrix, const Run<kSide>& run, int rows) {
+    const uintptr_t starts =
+        reinterpret_cast<uintptr_t>(run.first<T>(matrix)) | matrix.row_stride * sizeof(T);
+    return rows == kSide && run.count == kSide && matrix.column_stride == 1 &&
+           starts % alignof(Vector<T, kSide>) == 0;
+  }
+
   // Past an edge it repeats the last row or column, which changes no maximum.
   static TILEGEMM_DEVICE void read(const Quantize& job, Run<kSide> run, Square& square) {
     run.row = smaller(run.row, job.rows - 1);
     run.column = smaller(run.column, job.columns - 1);
     run.count = smaller<int64_t>(kSide, job.columns - run.column);
     const int rows = smaller<int64_t>(kSide, job.rows - run.row);
+    if constexpr (kIsPlain) {
+      // With no branch between them, all the loads are in flight together.
+      if (is_whole<Stored>(job.source, run, rows)) [[likely]] {
+        const Stored* row = run.first<Stored>(job.source);
+        Vector<uint32_t, kSide * sizeof(Stored) / 4> words[kSide];
+        TILEGEMM_UNROLL
+        for (int i = 0; i < kSide; ++i, row += job.source.row_stride)
+          words[i] = *reinterpret_cast<const std::remove_reference_t<decltype(words[0])>*>(row);
+        TILEGEMM_UNROLL
+        for (int i = 0; i < kSide; ++i)
+          square[i] = bit_cast<Array<Stored, kSide>>(words[i].elements);
+        return;
+      }
+    }
     TILEGEMM_UNROLL
     for (int i = 0; i < kSide; ++i) {
       run.rows_on = smaller(i, rows - 1);
@@ -138,6 +155,39 @@ struct QuantizeKernel {
                      [kByColumn ? place.across : place.down] = {most};
   }
 
+  // For one row or column of the block. It stores the scale too.
+  static TILEGEMM_DEVICE void find_factor(const QuantizeParams& params, const Place& place,
+                                          Shared& shared) {
+    const Quantize& job = params.job;
+    const int by_column = arch::thread_index() / kScaleBlock;
+    const int line = arch::thread_index() % kScaleBlock;
+    const QuantizedForm& form = by_column ? job.columns_form : job.rows_form;
+    const int bits = form.scales.line_bits;
+    const auto& maxima = shared.of_squares[by_column];
+    float most = 0;
+    if (form.values.data) {
+      TILEGEMM_UNROLL
+      for (int i = 0; i < kSquares; ++i) {
+        const float* of_lines = &maxima[i][bits ? line % kSquares : line / kSide].elements[0];
+        most = ::fmaxf(most, of_lines[bits ? 0 : line % kSide]);
+      }
+    }
+    // Any kSquares neighbours have seen the whole block between them.
+    float of_block = most;
+    TILEGEMM_UNROLL
+    for (int mask = 1; mask < kSquares; mask *= 2)
+      of_block = ::fmaxf(of_block, exchange(of_block, line % arch::kWaveSize, mask));
+    const float scale = ::fmaxf(bits ? of_block : most, kLeastBlockMagnitude) / params.largest;
+    shared.factors[by_column][line / kSide].elements[line % kSide] = 1 / scale;
+
+    const Run<kSide>& corner = place.corner;
+    const int64_t own = (by_column ? corner.column : corner.row) / kScaleBlock * kScaleBlock + line;
+    if (!form.values.data || own >= (by_column ? job.columns : job.rows) || (bits && line)) return;
+    const int64_t block = (by_column ? corner.row : corner.column) / kScaleBlock;
+    const Run<1> at{own >> bits, block, 1, false, corner.outer, corner.inner};
+    *at.first<float>(form.scales.matrix) = scale;
+  }
+
   template <bool kByColumn>
   static TILEGEMM_DEVICE void write(const QuantizeParams& params, const Place& place,
                                     const Square& square, const Shared& shared) {
@@ -149,26 +199,28 @@ struct QuantizeKernel {
     run.count = smaller<int64_t>(kSide, (kByColumn ? job.rows : job.columns) - run.column);
     if (lines <= 0 || run.count <= 0) return;
 
-    const int bits = form.scales.line_bits;
-    float of_block = 0;
-    for (int i = 0; bits && i < kSquares; ++i)
-      of_block = ::fmaxf(of_block, shared.of_lines[kByColumn][i].elements[0]);
-    const auto of_lines = shared.of_lines[kByColumn][kByColumn ? place.across : place.down];
+    const auto factors = shared.factors[kByColumn][kByColumn ? place.across : place.down];
+    uint64_t rounded[kSide];
     TILEGEMM_UNROLL
     for (int line = 0; line < kSide; ++line) {
-      if (line >= lines) continue;
-      const float most = bits ? of_block : of_lines.elements[line];
-      const float scale = ::fmaxf(most, kLeastBlockMagnitude) / params.largest, factor = 1 / scale;
       Array<float, kSide> values;
       TILEGEMM_UNROLL
-      for (int i = 0; i < kSide; ++i) values[i] = element<kByColumn>(square, line, i) * factor;
-      run.rows_on = line;
-      run.template write<Float8>(form.values, encode<Float8>(values));
-      if (run.column % kScaleBlock == 0 && (!bits || (run.row + line) % kScaleBlock == 0)) {
-        const Run<1> at{
-            (run.row + line) >> bits, run.column / kScaleBlock, 1, false, run.outer, run.inner};
-        *at.first<float>(form.scales.matrix) = scale;
+      for (int i = 0; i < kSide; ++i)
+        values[i] = element<kByColumn>(square, line, i) * factors.elements[line];
+      rounded[line] = bit_cast<uint64_t>(encode<Float8>(values));
+    }
+    Float8* row = run.first<Float8>(form.values);
+    const bool has_whole_rows = is_whole<Float8>(form.values, run, kSide);
+    TILEGEMM_UNROLL
+    for (int line = 0; line < kSide; ++line, row += form.values.row_stride) {
+      uint64_t bytes = rounded[line];
+      if (line >= lines) continue;
+      if (has_whole_rows) [[likely]] {
+        *reinterpret_cast<uint64_t*>(row) = bytes;
+        continue;
       }
+      TILEGEMM_NO_UNROLL
+      for (int i = 0; i < run.count; ++i, bytes >>= 8) row[i].bits = uint8_t(bytes);
     }
   }
 };
