@@ -259,7 +259,11 @@ def test_precision_is_for_routed_products(square):
     assert not report().entries
 
 
-def test_a_program_that_forbids_split_k_keeps_the_vendors_bits(square, monkeypatch):
+def test_a_program_that_forbids_split_k_keeps_the_vendors_bits(square, monkeypatch, request):
+    if square.is_cuda:  # PyTorch refuses the setting with plain cuBLAS.
+        before = torch.backends.cuda.preferred_blas_library()
+        request.addfinalizer(lambda: torch.backends.cuda.preferred_blas_library(before))
+        torch.backends.cuda.preferred_blas_library("cublaslt")
     matmul = torch.backends.cuda.matmul
     monkeypatch.setattr(matmul, "allow_bf16_reduced_precision_reduction", (False, False))
     with enabled():
