@@ -110,7 +110,12 @@ def test_a_gram_matrix_takes_about_half_the_time(dtype):
 
 @pytest.mark.parametrize(
     ("sizes", "pays"),
-    [((8192, 14336, 4096), True), ((16, 14336, 4096), False), ((4096, 4096, 4096), False), ((1024, 1024, 1024), False)],
+    [
+        ((8192, 14336, 4096), True),
+        ((16, 14336, 4096), False),
+        ((4096, 4096, 4096), False),
+        ((1024, 1024, 1024), False),
+    ],
 )
 def test_float8_is_chosen_only_where_it_pays(sizes, pays):
     plan, usual = explain(*operands(*sizes), precision="float8"), explain(*operands(*sizes))
