@@ -198,7 +198,8 @@ struct UnalignedKernel {
     const auto staged = reinterpret_cast<Staged*>(arch::shared_memory())->view();
     store(sums, staged);
     arch::sync_block();
-    finish_staged<Program, kThreads, /*kRuns=*/2, 1>(launch, item_of(launch), staged, arch::thread_index());
+    finish_staged<Program, kThreads, /*kRuns=*/2, 1>(launch, item_of(launch), staged,
+                                                     arch::thread_index());
   }
 };
 

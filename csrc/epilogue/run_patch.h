@@ -69,16 +69,27 @@ struct RunPatch {
   template <class Stored, Form kForm, class Value>
   TILEGEMM_DEVICE void write(Slot<Stored, kForm> slot, const Array<Value, kCount>& values) const {
     const Matrix& matrix = epilogue.outputs[slot.index];
-    TILEGEMM_UNROLL
-    for (int line = 0; line < kLines; ++line) {
-      if (line >= lines) continue;
-      const Array<Value, kLength> elements = line_of(values, line);
-      if constexpr (std::is_same_v<Stored, AllTypes>) {
-        write_any(matrix, down_by(line), elements);
-      } else {
-        with_type<Value, Stored>(matrix.type, [&]<class T>(T) TILEGEMM_INLINE_LAMBDA {
-          down_by(line).template write<T, kForm == Form::kAligned>(matrix, elements);
-        });
+    if constexpr (kForm == Form::kAligned) {
+      // A pointer that steps down: the compiler would work each masked store's address out anew.
+      with_type<Value, Stored>(matrix.type, [&]<class T>(T) TILEGEMM_INLINE_LAMBDA {
+        T* target = run.template first<T>(matrix) + run.split_offset;
+        TILEGEMM_UNROLL
+        for (int line = 0; line < kLines; ++line, target += kLineStep * matrix.row_stride) {
+          const Vector<T, kLength> vector{convert_each<T>(line_of(values, line))};
+          if (line < lines) *reinterpret_cast<Vector<T, kLength>*>(target) = vector;
+        }
+      });
+    } else {
+      TILEGEMM_UNROLL
+      for (int line = 0; line < kLines; ++line) {
+        if (line >= lines) continue;
+        if constexpr (std::is_same_v<Stored, AllTypes>) {
+          write_any(matrix, down_by(line), line_of(values, line));
+        } else {
+          with_type<Value, Stored>(matrix.type, [&]<class T>(T) TILEGEMM_INLINE_LAMBDA {
+            down_by(line).template write<T>(matrix, line_of(values, line));
+          });
+        }
       }
     }
   }

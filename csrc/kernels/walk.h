@@ -42,7 +42,7 @@ class TileWalk {
   // Several lines to a patch keep more loads in flight, and read a row vector only once.
   static constexpr int kLines =
       kKeepsColumns && kRows % larger(kDown, 1) == 0
-          ? largest_factor(ceil_div(16, kLength), kRows / larger(kDown, 1))
+          ? largest_factor(ceil_div(Program::kIsShort ? 32 : 16, kLength), kRows / larger(kDown, 1))
           : 1;
   using Patch = RunPatch<Program, Sum, kLength, kLines, kDown, kAcross>;
   using Value = typename Program::Value;
@@ -53,7 +53,8 @@ class TileWalk {
   TILEGEMM_DEVICE TileWalk(const Launch& launch, const WorkItem& item, int thread)
       : launch_(launch), item_(item), thread_(thread) {}
 
-  // From the item's row `first_row` on. fetch(product, row, column, run) gives a run's sums.
+  // From the item's row `first_row` on. fetch(product, row, column, run) gives a run's sums. The
+  // row may lie outside the matrix, but the run does not.
   template <class Fetch>
   TILEGEMM_DEVICE void finish_rows(int first_row, Fetch fetch) {
     // Runs lie along d's lines where they can be stored whole. Elsewhere they lie across them, and
@@ -94,8 +95,9 @@ class TileWalk {
           .totals = &totals_};
       TILEGEMM_UNROLL
       for (int i = 0; i < Program::kProducts * kLines; ++i) {
-        const int product = i / kLines, line = i % kLines < patch.lines ? i % kLines : 0;
-        const Sums sums = fetch(product, row + line * kDown, column, patch.down_by(line));
+        const int product = i / kLines, line = i % kLines;
+        const Sums sums = fetch(product, row + line * kDown, column,
+                                patch.down_by(line < patch.lines ? line : 0));
         TILEGEMM_UNROLL
         for (int j = 0; j < kLength; ++j)
           patch.products[product][i % kLines * kLength + j] = sums[j];

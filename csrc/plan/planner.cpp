@@ -129,8 +129,7 @@ const char* cluster_objection(const Choice& choice, const Signature& s, const De
 class Search {
  public:
   // A new shape waits for a hurried search. That keeps only the best plan, and passes over those
-  // with little chance: on average its choice is predicted to be 0.3% slower, in a quarter of the
-  // time.
+  // with little chance.
   Search(const Signature& signature, const Device& device, bool is_hurried)
       : s_(signature), device_(device), is_hurried_(is_hurried) {}
 
@@ -143,7 +142,7 @@ class Search {
     entrants.reserve(2 * tiles.size());
     for (const Tile* tile : tiles) {
       for (const bool swap : {false, true}) {
-        if (swap && (!can_swap(s_, *tile) || (is_hurried_ && !may_gain_by_swap(*tile)))) continue;
+        if (swap && !can_swap(s_, *tile)) continue;
         const Choice choice{tile, swap};
         entrants.push_back({choice, least_microseconds(*tile, count_tiles(choice), s_, device_)});
       }
@@ -155,21 +154,15 @@ class Search {
       best = std::min(best, microseconds);
     }
     if (is_hurried_)
-      std::erase_if(entrants, [&](const Entrant& it) { return it.microseconds > 1.08 * best; });
+      std::erase_if(entrants, [&](const Entrant& it) { return it.microseconds > 1.25 * best; });
     std::ranges::stable_sort(entrants, {}, &Entrant::microseconds);
-    entrants.resize(std::min<size_t>(entrants.size(), is_hurried_ ? 4 : 14));
+    entrants.resize(std::min<size_t>(entrants.size(), is_hurried_ ? 8 : 14));
     for (const Entrant& finalist : entrants) add_clusters(finalist.choice);
   }
 
   std::vector<Plan> plans;
 
  private:
-  // To a 16-bit product with an aligned, row-major result, a swap changes little but the padding.
-  bool may_gain_by_swap(const Tile& tile) const {
-    return size_of(s_.type) != 2 || !s_.d_aligned || s_.d_column_major ||
-           count_tiles({&tile, true}) < count_tiles({&tile});
-  }
-
   // With K whole or filling the GPU, and with the operands shared if the tile can.
   double estimate(Choice choice) const {
     const Tile& tile = *choice.tile;

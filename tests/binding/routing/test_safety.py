@@ -66,7 +66,8 @@ def test_a_product_that_we_fail_at_goes_to_the_vendor(plant, square, fault, reas
 
 
 def test_a_batch_invariant_product_makes_do_with_little_room(plant, kernel_device):
-    a, b = (normal(size, kernel_device, torch.bfloat16) for size in ((150, 77), (77, 131)))
+    # Every tensor-core tile has to pack an operand that has gaps.
+    a, b = (normal(size, kernel_device, torch.bfloat16)[:, ::2] for size in ((150, 154), (77, 262)))
     assert explain(a, b, batch_invariant=True).scratch_bytes > 40_000
     with enabled(batch_invariant=True, measure=False):
         expected = a @ b
@@ -259,15 +260,12 @@ def test_precision_is_for_routed_products(square):
     assert not report().entries
 
 
-def test_a_program_that_forbids_split_k_keeps_the_vendors_bits(square, monkeypatch, request):
-    if square.is_cuda:  # PyTorch refuses the setting with plain cuBLAS.
-        before = torch.backends.cuda.preferred_blas_library()
-        request.addfinalizer(lambda: torch.backends.cuda.preferred_blas_library(before))
-        torch.backends.cuda.preferred_blas_library("cublaslt")
+def test_a_program_that_forbids_split_k_keeps_the_vendors_bits(square, monkeypatch):
     matmul = torch.backends.cuda.matmul
     monkeypatch.setattr(matmul, "allow_bf16_reduced_precision_reduction", (False, False))
+    x = square.bfloat16()
     with enabled():
-        square.bfloat16() @ square.bfloat16()
+        torch.addmm(x[0], x, x)  # With a bias it goes to cuBLASLt, which alone takes the setting.
     assert list(reasons()) == ["PyTorch is set not to split K, or to spare multiprocessors"]
 
 
