@@ -301,7 +301,7 @@ bool has_b_block_scales(const Call& call) {
   if (!scale.defined() || !c10::isFloat8Type(call.b.scalar_type()) || scale.dim() < 2) return false;
   // Even with one block along K, a scale may serve 128 columns.
   return !is_one(scale.sym_size(-2)) ||
-         (call.b.dim() > 1 && !is_one(scale.sym_size(-1)) &&
+         (call.b.dim() > 1 && TORCH_GUARD_OR_FALSE(scale.sym_size(-1).sym_gt(1)) &&
           TORCH_GUARD_OR_FALSE(scale.sym_size(-1).sym_eq(count_scale_blocks(call.b.sym_size(-1)))));
 }
 

@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 
-from torch_tilegemm import explain, gemm, gemm_, grouped_gemm, tiles
+from torch_tilegemm import explain, fused_gemm, gemm, gemm_, grouped_gemm, tiles
 from torch_tilegemm._program import call
 
 from .data import assert_same, integers
@@ -187,3 +187,11 @@ def test_precision_float8_in_groups_and_slices():
         assert_same(result[rows], gemm(a[rows], b[group], **options))
         exact = a[rows].float() @ b[group].float()
         assert 1e-2 < (result[rows] - exact).norm() / exact.norm() < 4e-2
+
+
+@pytest.mark.parametrize("scale_rows", [1, 2])
+def test_a_scale_for_no_columns(device, scale_rows):
+    a, b = (integers(size, device).to(E4M3) for size in ((3, 129), (129, 0)))
+    b_scale = torch.ones(scale_rows, 0, device=device)
+    assert gemm(a, b, b_scale=b_scale).shape == (3, 0)
+    assert fused_gemm(a, b, torch.relu, b_scale=b_scale).shape == (3, 0)

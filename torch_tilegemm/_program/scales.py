@@ -70,7 +70,7 @@ def b_has_blocks(scale: Sequence[int], b: Sequence[int]) -> bool:
 
 def shares_columns(scale: Sequence[int], b: Sequence[int]) -> bool:
     """Whether each scale serves 128 columns."""
-    return len(b) > 1 and len(scale) > 1 and scale[-1] != 1 and scale[-1] == -(-b[-1] // BLOCK)
+    return len(b) > 1 and len(scale) > 1 and scale[-1] > 1 and scale[-1] == -(-b[-1] // BLOCK)
 
 
 def _checked(name: str, scale: object, leads_with_groups: bool) -> Tensor:
