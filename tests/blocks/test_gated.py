@@ -19,7 +19,11 @@ def squared_relu(x):
 
 
 @both
-@pytest.mark.parametrize("activation", [*TRANSFORMS, squared_relu, torch.nn.Mish()], ids=str)
+@pytest.mark.parametrize(
+    "activation",
+    [*TRANSFORMS, squared_relu, torch.nn.Mish()],
+    ids=lambda it: getattr(it, "__name__", str(it)),
+)
 def test_activations(block, activation):
     assert_equals_stock(block, block.arguments() | {"activation": activation}, "cpu")
 
