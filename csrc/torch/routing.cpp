@@ -54,6 +54,8 @@ Tensor prepared_result(const AtenCall& product) {
                              call.a.options().dtype(product.outline.result_type));
   }
   const bool resizes = out.sizes() != product.sizes;
+  // First, since the span of a shrunken `out` may seem to overlap a neighbour.
+  if (!resizes) check_storage(call.name(), "out", out);
   for (const Tensor* input :
        {&call.a, &call.b, &call.c, &call.bias, &call.a_scale, &call.b_scale}) {
     if (!input->defined()) continue;
@@ -64,7 +66,6 @@ Tensor prepared_result(const AtenCall& product) {
     }
   }
   at::native::resize_output(out, product.sizes);
-  check_storage(call.name(), "out", out);
   out.mutable_data_ptr();  // A lazily cloned tensor gets memory of its own.
   return overlaps_itself(out) ? Tensor() : out;
 }
