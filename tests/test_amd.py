@@ -10,7 +10,6 @@ from pathlib import Path
 import emulator
 import pytest
 import torch
-from test_program_kernels import CASES, check
 
 from torch_tilegemm import _spec, explain, fused_gemm, gemm, grouped_gemm, reference, tiles
 from torch_tilegemm._tools.check import draw_grouped_case, verify
@@ -269,17 +268,6 @@ def test_a_pair_of_groups_has_its_own_block_scales():
     with emulator.attached("gfx950", [FLOAT8_TILE["gfx950"]]):
         result = fused_gemm(*arguments, **options, tile=FLOAT8_TILE["gfx950"])
     assert torch.equal(result, reference.fused_gemm(*arguments, **options))
-
-
-@pytest.mark.release
-@pytest.mark.filterwarnings("error:.*unfused")
-@pytest.mark.parametrize("case", [CASES[0], CASES[3]], ids=str)
-@pytest.mark.parametrize(
-    ("architecture", "name"), [("gfx942", "mfma_256x256"), ("gfx950", "mfma950_256x256")]
-)
-def test_programs_run_in_ping_pong(architecture, name, case):
-    with emulator.attached(architecture, [name]):
-        check(case, *tiles("cpu"), "cpu", blocks=1)
 
 
 def test_the_other_encoding_is_widened_with_its_block_scales():

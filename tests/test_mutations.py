@@ -1,10 +1,11 @@
-"""The properties can fail: each fault planted in a kernel's real source is caught."""
+"""The properties can fail: each fault planted in a kernel's real source or a block is caught."""
 
 import emulator
 import pytest
+import torch
 from test_properties import CPU, check_tile
 
-from torch_tilegemm._tools.check import Mismatch
+from torch_tilegemm._tools.check import BlockCase, Mismatch, blocks, verify
 
 WAIT = "        arch::wait_for_copies<kStages - 2>();\n"
 BARRIER = "        arch::sync_block();\n"
@@ -33,3 +34,17 @@ def test_mutation_is_caught(mutation):
         pytest.raises((Mismatch, RuntimeError), match=r"are wrong|was overwritten|emulator: "),
     ):
         check_tile("mma_64x64", CPU, examples=200, shrink=False)
+
+
+def test_a_block_that_loses_one_tokens_gradient_is_caught(monkeypatch):
+    workload = blocks.WORKLOADS["mlp"]
+
+    def faulty(*arguments):
+        result = workload.ours(*arguments)
+        return torch.cat([result[:-1], result[-1:].detach()])
+
+    case = BlockCase("mlp", (300, 64, 128), torch.bfloat16, {})
+    verify(case, CPU)
+    monkeypatch.setitem(blocks.WORKLOADS, "mlp", workload._replace(ours=faulty))
+    with pytest.raises(Mismatch, match="gradient 0 is off"):
+        verify(case, CPU)

@@ -13,7 +13,14 @@ from hypothesis import Phase, given, seed, settings
 from hypothesis import strategies as st
 
 import torch_tilegemm
-from torch_tilegemm._tools.check import draw_case, draw_grouped_case, draw_program_case, verify
+from torch_tilegemm._tools.check import (
+    draw_block_case,
+    draw_case,
+    draw_grouped_case,
+    draw_program_case,
+    draw_scaled_case,
+    verify,
+)
 from torch_tilegemm._tools.check.draw import ANY_TILE
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda")
@@ -77,6 +84,14 @@ def test_aten_path_programs():
     check_property(lambda pick: draw_program_case(pick, [], CPU), CPU, examples=200)
 
 
+def test_aten_path_block_scales():
+    check_property(lambda pick: draw_scaled_case(pick, [], CPU), CPU, examples=100)
+
+
+def test_aten_path_blocks():
+    check_property(draw_block_case, CPU, examples=50)
+
+
 @pytest.mark.parametrize(("architecture", "name"), EMULATED_TILES)
 def test_emulated_tile(architecture, name):
     together = CI_TILES[architecture]  # They then compile in parallel.
@@ -93,6 +108,16 @@ def test_emulated_planners_choice():
 def test_emulated_grouped(architecture):
     with emulator.attached(architecture, CI_TILES[architecture]):
         check_property(draw_grouped_case, CPU, examples=50)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "names"),
+    [("gfx942", ["mfma_f8_128x128", "mfma_f32_128x64"]), ("sm_90", ["fma_f32_64x128"])],
+)
+def test_emulated_block_scales(architecture, names):
+    with emulator.attached(architecture, names):
+        tiles = torch_tilegemm.tiles(CPU)
+        check_property(lambda pick: draw_scaled_case(pick, tiles, CPU), CPU, examples=30)
 
 
 # On a GPU nothing is shrunk: a fault there often leaves the device unusable.
@@ -118,3 +143,14 @@ def test_gpu_grouped():
 def test_gpu_programs():
     tiles = torch_tilegemm.tiles()
     check_property(lambda pick: draw_program_case(pick, tiles, GPU, True), GPU, 20, shrink=False)
+
+
+@pytest.mark.gpu
+def test_gpu_block_scales():
+    tiles = torch_tilegemm.tiles()
+    check_property(lambda pick: draw_scaled_case(pick, tiles, GPU, True), GPU, 100, shrink=False)
+
+
+@pytest.mark.gpu
+def test_gpu_blocks():
+    check_property(lambda pick: draw_block_case(pick, True), GPU, 20, shrink=False)

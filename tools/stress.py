@@ -23,9 +23,10 @@ import torch
 
 import torch_tilegemm
 from torch_tilegemm import Tile
+from torch_tilegemm._tools.cli.check import OTHER_SUBJECTS
 
 CHECK = [sys.executable, "-m", "torch_tilegemm", "check"]
-UNFORCED = ["planner", "grouped", "programs"]  # What `check` tries beside the tiles.
+UNFORCED = list(OTHER_SUBJECTS)
 ONLY_OURS = ["--kernel-name", "kns=tilegemm"]
 REPORTING = ["--error-exitcode", "1", "--print-limit", "12", "--show-backtrace", "no"]
 SANITIZERS = {
@@ -114,7 +115,7 @@ def sanitizers(args: argparse.Namespace) -> bool:
         if tool == "initcheck" and share[0] in may_use_tma:
             options += BLIND_TO_TMA
         if tool == "initcheck":  # A program's kernel may read what TMA stored, under any plan.
-            share = [name for name in share if name != "programs"] or ["planner"]
+            share = [name for name in share if name not in ("programs", "blocks")] or ["planner"]
         command = [program, "--tool", tool, *options, *CHECK, *cases, f"--tiles={','.join(share)}"]
         # Each tensor is then an allocation of its own, whose bounds the tools know.
         return run_check(command, args.timeout, PYTORCH_NO_CUDA_MEMORY_CACHING="1")

@@ -4,42 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-from torch.nn import functional
 
 from torch_tilegemm import gated_mlp, linear_cross_entropy, mixture_of_experts
-from torch_tilegemm.reference import TRANSFORMS
-
-
-def stock_mlp(input, gate_weight, up_weight, down_weight, activation="silu"):
-    gate, up = functional.linear(input, gate_weight), functional.linear(input, up_weight)
-    return functional.linear(TRANSFORMS.get(activation, activation)(gate) * up, down_weight)
-
-
-def stock_experts(input, gate_up_weight, down_weight, top_k_index, top_k_weights, **options):
-    parts = []
-    for expert, (gate_up, down) in enumerate(zip(gate_up_weight, down_weight, strict=True)):
-        shares = (top_k_weights * (top_k_index == expert)).sum(-1, keepdim=True)
-        output = stock_mlp(input, *gate_up.tensor_split(2), down, **options)
-        parts.append((output * shares).to(output.dtype))
-    return torch.stack(parts).sum(0, dtype=parts[0].dtype)
-
-
-def stock_loss(input, linear_weight, target, linear_bias=None, softcap=None, z_loss=0, **options):
-    logits = functional.linear(input, linear_weight, linear_bias)
-    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-    if softcap:
-        logits = softcap * torch.tanh(logits / softcap)
-    logits, labels = logits.unsqueeze(0).flatten(0, -2), target.flatten().long()
-    if (weight := options.get("weight")) is not None:
-        options["weight"] = weight.to(logits.dtype)
-    loss = functional.cross_entropy(logits, labels, **options)
-    counted = labels != options.get("ignore_index", -100)
-    extra = z_loss * logits.logsumexp(-1).square() * counted if z_loss else counted * 0
-    reduction = options.get("reduction", "mean")
-    if reduction == "none":
-        return (loss + extra).view(target.shape)
-    divisor = counted.sum() if weight is None else options["weight"][labels[counted]].sum()
-    return loss + extra.sum() / (divisor.clamp(min=1e-30) if reduction == "mean" else 1)
+from torch_tilegemm._tools.check import stock
 
 
 def matrix(*shape):
@@ -88,10 +55,10 @@ class Block:
 
 
 BLOCKS = {
-    "mlp": Block(gated_mlp, stock_mlp, mlp_arguments),
-    "experts": Block(mixture_of_experts, stock_experts, experts_arguments),
-    "loss": Block(linear_cross_entropy, stock_loss, loss_arguments),
-    "token_losses": Block(per_token(linear_cross_entropy), per_token(stock_loss), loss_arguments),
+    "mlp": Block(gated_mlp, stock.gated_mlp, mlp_arguments),
+    "experts": Block(mixture_of_experts, stock.mixture_of_experts, experts_arguments),
+    "loss": Block(linear_cross_entropy, stock.linear_cross_entropy, loss_arguments),
+    "token_losses": Block(per_token(linear_cross_entropy), per_token(stock.linear_cross_entropy), loss_arguments),
 }
 
 
@@ -123,8 +90,8 @@ def outcome(function, arguments, scale=1.5):
 def assert_equals_stock(block, arguments, device, frozen=()):
     """In float64, where any wrong term stands out."""
     arguments = place(arguments, device, torch.float64, frozen)
-    ours, stock = outcome(block.ours, arguments), outcome(block.stock, arguments)
-    torch.testing.assert_close(ours, stock, rtol=1e-9, atol=1e-11, equal_nan=True)
+    ours, theirs = outcome(block.ours, arguments), outcome(block.stock, arguments)
+    torch.testing.assert_close(ours, theirs, rtol=1e-9, atol=1e-11, equal_nan=True)
 
 
 def errors(found, exact):
@@ -135,6 +102,6 @@ def assert_as_exact_as_stock(block, arguments, device, dtype, scale=1.5):
     arguments = place(arguments, device, dtype)
     exact = outcome(block.stock, place(arguments, device, torch.float64), scale)
     ours = errors(outcome(block.ours, arguments, scale), exact)
-    stock = errors(outcome(block.stock, arguments, scale), exact)
+    theirs = errors(outcome(block.stock, arguments, scale), exact)
     float32_noise = 1e-6
-    assert all(ours[name] <= 1.5 * stock[name] + float32_noise for name in exact), (ours, stock)
+    assert all(ours[name] <= 1.5 * theirs[name] + float32_noise for name in exact), (ours, theirs)

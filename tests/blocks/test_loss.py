@@ -16,7 +16,6 @@ from .cases import (
     loss_arguments,
     outcome,
     place,
-    stock_loss,
 )
 
 LOSS = BLOCKS["loss"]
@@ -95,7 +94,7 @@ def test_confident_tokens_keep_their_gradients(device, reduction):
     arguments["linear_weight"] = torch.nn.functional.normalize(arguments["linear_weight"])
     arguments["input"] = 26 * arguments["linear_weight"][arguments["target"].clamp(min=0)]
     arguments = place(arguments, device, torch.float32)
-    exact = outcome(stock_loss, place(arguments, device, torch.float64))
+    exact = outcome(LOSS.stock, place(arguments, device, torch.float64))
     assert max(errors(outcome(linear_cross_entropy, arguments), exact).values()) < 1e-4
 
 
@@ -133,7 +132,7 @@ def test_float32_bias_and_class_weights(device):
     options = every_option()
     arguments |= place({it: options[it] for it in ("linear_bias", "weight")}, device, torch.float32)
     ours = outcome(linear_cross_entropy, arguments)
-    exact = outcome(stock_loss, place(arguments, device, torch.float64))
+    exact = outcome(LOSS.stock, place(arguments, device, torch.float64))
     assert ours["result"].dtype == ours["linear_bias"].dtype == torch.float32
     assert errors(ours, exact)["result"] < 1e-6 and max(errors(ours, exact).values()) < 2**-8
 

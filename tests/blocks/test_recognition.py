@@ -11,7 +11,7 @@ from torch.nn.functional import cross_entropy, silu
 import torch_tilegemm
 from torch_tilegemm import patch
 
-from .cases import experts_arguments, stock_experts
+from .cases import BLOCKS, experts_arguments
 
 
 class Mlp(nn.Module):
@@ -94,7 +94,7 @@ class Experts(nn.Module):
 
     def forward(self, x, index, shares):
         first, shares = self.prepare(self.first, shares)
-        return stock_experts(x, first, self.second, index, shares, activation="gelu")
+        return BLOCKS["experts"].stock(x, first, self.second, index, shares, activation="gelu")
 
 
 @pytest.mark.parametrize(

@@ -5,20 +5,25 @@ program the epilogue of a case of `fused_gemm`
 draw    makes cases, out of the parts in `choices`
 verify  runs a case amid poisoned memory, and compares every element
 bounds  how far a right result can be from the exact one
+blocks  draws and judges a call of a block, whose formula is in `stock`
 """
 
+from .blocks import BlockCase, draw_block_case
 from .case import Case, View
-from .draw import draw_case, draw_grouped_case, draw_program_case
+from .draw import draw_case, draw_grouped_case, draw_program_case, draw_scaled_case
 from .program import Program
 from .verify import Mismatch, verify
 
 __all__ = [
+    "BlockCase",
     "Case",
     "Mismatch",
     "Program",
     "View",
+    "draw_block_case",
     "draw_case",
     "draw_grouped_case",
     "draw_program_case",
+    "draw_scaled_case",
     "verify",
 ]

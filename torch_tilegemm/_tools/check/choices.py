@@ -22,6 +22,7 @@ REAL = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 COMPLEX = (torch.complex64, torch.complex128)
 _PROMOTABLE = (*REAL, *COMPLEX, torch.int8)
 OPERANDS = (*_PROMOTABLE, *FLOAT8)
+SCALE_BLOCK = 128
 
 
 class Pick(Protocol):
@@ -159,3 +160,12 @@ class Draw:
             if not dtype.is_complex and self.one_in(2 if dtype.itemsize == 1 else 8):
                 scales[name] = self.view(torch.float32, self.pick([(), (1,), size, batch + size]))
         return scales
+
+    def block_scales(self, a_size: tuple[int, ...], b_size: tuple[int, ...]) -> dict[str, View]:
+        """For one operand or both."""
+        *a_batch, m, k = a_size
+        *b_batch, _, n = b_size
+        depth, columns = -(-k // SCALE_BLOCK), self.pick([-(-n // SCALE_BLOCK), n])
+        sizes = {"a_scale": (*a_batch, m, depth), "b_scale": (*b_batch, depth, columns)}
+        names = self.pick([list(sizes)] * 4 + [["a_scale"], ["b_scale"]])
+        return {name: self.view(torch.float32, sizes[name]) for name in names}

@@ -10,7 +10,7 @@ import torch
 
 from ..._plans import Plan, Tile, explain
 from .case import Case, View
-from .choices import OPERANDS, REAL, Draw, Pick, usual_result
+from .choices import FLOAT8, OPERANDS, REAL, SCALE_BLOCK, Draw, Pick, usual_result
 from .program import ENDINGS, STEPS, Program
 
 # Stands in where no tile is forced: for the planner's own choice, and for the CPU's ATen path.
@@ -119,6 +119,8 @@ def draw_program_case(
     for name, size in (("c", draw.broadcast((*a_batch, m, n), 3)), ("bias", (n,))):
         if not draw.one_in(3):
             fields[name] = draw.view(pick([torch.bfloat16, torch.bfloat16, *REAL]), size)
+    if dtype in FLOAT8 and not large and draw.one_in(2):
+        fields |= draw.block_scales((*a_batch, m, k), b.size)
     steps = tuple(pick(list(STEPS)) for _ in range(pick([1, 3, 4])))
     endings = tuple(pick([*ENDINGS[:1] * 5, *ENDINGS]) for _ in range(pick([1, 2, 2, 3, 4])))
     case = Case(
@@ -131,6 +133,32 @@ def draw_program_case(
     )
     plans = [f"{tile.name}/split={pick([1, 1, 1, 3])}", tile.name] if tile.name else []
     return _forced(case, [*plans, None], device)
+
+
+def draw_scaled_case(
+    pick: Pick, tiles: Sequence[Tile], device: torch.device, large: bool = False
+) -> Case:
+    """A float8 call with block scales, on one of `tiles` if that can run it. Its sums are exact."""
+    draw = Draw(pick)
+    capable = [tile for tile in tiles if set(tile.dtypes) & set(FLOAT8)]
+    native = [tile for tile in capable if set(tile.dtypes) <= set(FLOAT8)]
+    tile = pick(pick([native, native, capable]) or capable or [ANY_TILE])
+    a_type, b_type = draw.operand_types(pick([it for it in tile.dtypes if it in FLOAT8]))
+    large = large and draw.one_in(10)
+    m, n = draw.extent(tile.block_m, large), draw.extent(max(tile.block_n, SCALE_BLOCK), large)
+    k, batch = draw.depth(SCALE_BLOCK, large), () if large else draw.batch(many=False)
+    a, b = draw.view(a_type, (*batch, m, k)), draw.view(b_type, (*pick([batch, ()]), k, n))
+    result = pick([torch.bfloat16, torch.float32, torch.float16])
+    fields: dict[str, Any] = draw.block_scales(a.size, b.size)
+    if draw.one_in(3):
+        fields |= {"in_place": True, "c": draw.view(result, (*batch, m, n), writable=True)}
+    else:
+        fields |= {"out_dtype": result, "activation": pick([None, None, "relu"])}
+    if draw.one_in(2):
+        fields |= {"bias": draw.view(result, (n,)), "alpha": pick([1, -2])}
+    case = Case(a, b, **fields, guarded=not draw.one_in(4), seed=pick(range(1 << 16)))
+    plan = f"{tile.name}{pick(['', '', '/swap'])}/split={pick([1, 1, 1, 3])}"
+    return _forced(case, [plan, tile.name, None] if tile.name else [None], device)
 
 
 def draw_grouped_case(pick: Pick, large: bool = False) -> Case:

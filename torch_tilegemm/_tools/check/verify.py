@@ -11,7 +11,8 @@ from torch.utils._pytree import tree_leaves
 
 from ... import reference
 from ..._ops import fused_gemm, gemm, gemm_, grouped_gemm, ops
-from . import bounds
+from . import blocks, bounds
+from .blocks import BlockCase
 from .case import Case, View
 
 _GUARD = 256  # Elements on either side of a tensor. A multiple of every alignment.
@@ -22,9 +23,18 @@ class Mismatch(AssertionError):
     pass
 
 
-def verify(case: Case, device: torch.device | str) -> None:
-    """Raises Mismatch unless the op gives the reference's result and writes nothing else."""
+def verify(case: Case | BlockCase, device: torch.device | str) -> None:
+    """Raises Mismatch unless the call gives the reference's result."""
     device = torch.device(device)
+    if isinstance(case, BlockCase):
+        fault = blocks.fault(case, device)
+        _require(case, device, not fault, fault)
+    else:
+        _verify_product(case, device)
+
+
+def _verify_product(case: Case, device: torch.device) -> None:
+    """The op must also write nothing but its results."""
     elements = math.prod(case.a.size[:-1]) * math.prod(case.b.size[-1:]) + case.a.span + case.b.span
     judge = torch.device("cpu") if case.on_host or elements <= _MOST_ELEMENTS_ON_HOST else device
     start = _GUARD * case.guarded
@@ -98,15 +108,15 @@ def _copy(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.to(device, copy=True, non_blocking=True)
 
 
-def _require(case: Case, device: torch.device, condition: bool, fault: str) -> None:
+def _require(case: Case | BlockCase, device: torch.device, condition: bool, fault: str) -> None:
     if not condition:
         raise Mismatch(f"{fault}. {reproduction(case, device)}")
 
 
-def reproduction(case: Case, device: torch.device) -> str:
+def reproduction(case: Case | BlockCase, device: torch.device) -> str:
     return (
         "To reproduce:\n"
-        "    import torch; from torch_tilegemm._tools.check import Case, Program, View, verify\n"
+        "    import torch; from torch_tilegemm._tools.check import *\n"
         f"    verify({case!r}, {str(device)!r})"
     )
 
@@ -178,8 +188,8 @@ def _values(
             wide = torch.float64 if dtype.to_real() == torch.float64 else torch.float32
             values = torch.randn(size, dtype=wide, **source)
             return values + values.sign() / 64  # Clear of the subnormals that gfx90a flushes.
-        if name.endswith("_scale"):
-            return 2.0 ** torch.randint(-2, 2, size, **source)
+        if name.endswith("_scale"):  # A program's reductions have no bits to spare for fractions.
+            return 2.0 ** torch.randint(0 if case.epilogue else -2, 2, size, **source)
         return torch.randint(-2, 3, size, **source).float()
 
     values = draw()

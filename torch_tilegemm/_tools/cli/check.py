@@ -12,13 +12,14 @@ from tqdm import tqdm
 
 from ..._build.request import split_names
 from ..._plans import Tile, tiles
-from ..check import Mismatch, draw_case, draw_grouped_case, draw_program_case, verify
+from .. import check
+from ..check.choices import Pick
 from ..check.draw import ANY_TILE
 from ..check.verify import reproduction
 from . import _options
 
-_UNFORCED, _GROUPED, _PROGRAMS = "planner", "grouped", "programs"
-_CASES_PER_PROGRAM = 10  # A program counts for more, since its kernel must be compiled.
+# What is tried beside the tiles, and how many cases one call counts for: some compile a kernel.
+OTHER_SUBJECTS = {"planner": 1, "grouped": 1, "block-scales": 1, "programs": 10, "blocks": 10}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=split_names,
         default=("*",),
         metavar="LIST",
-        help=f"names, patterns or families; also '{_UNFORCED}', '{_GROUPED}' and '{_PROGRAMS}'",
+        help=f"names, patterns or families; also {', '.join(OTHER_SUBJECTS)}",
     )
     add("--small", action="store_true", help="no large products, and the reference on the CPU")
 
@@ -47,17 +48,11 @@ def run(args: argparse.Namespace) -> int:
     passed = failed = 0
     for name, tile in tqdm(subjects.items(), desc="checking", unit="tile", disable=None):
         pick = random.Random(f"{seed} {name}").choice
-        for _ in range(0, args.cases, _CASES_PER_PROGRAM if name == _PROGRAMS else 1):
-            if name == _PROGRAMS:
-                case = draw_program_case(pick, tiles(device), device, large)
-            elif name == _GROUPED:
-                case = draw_grouped_case(pick, large)
-            else:
-                case = draw_case(pick, tile, device, large)
-            case = dataclasses.replace(case, on_host=args.small)
+        for _ in range(0, args.cases, OTHER_SUBJECTS.get(name, 1)):
+            case = dataclasses.replace(_draw(name, tile, pick, device, large), on_host=args.small)
             try:
-                verify(case, device)
-            except Mismatch as mismatch:
+                check.verify(case, device)
+            except check.Mismatch as mismatch:
                 tqdm.write(f"FAILED {name}: {mismatch}")
                 failed += 1
                 break
@@ -70,9 +65,24 @@ def run(args: argparse.Namespace) -> int:
     return int(failed > 0)
 
 
+def _draw(
+    name: str, tile: Tile, pick: Pick, device: torch.device, large: bool
+) -> check.Case | check.BlockCase:
+    match name:
+        case "grouped":
+            return check.draw_grouped_case(pick, large)
+        case "block-scales":
+            return check.draw_scaled_case(pick, tiles(device), device, large)
+        case "programs":
+            return check.draw_program_case(pick, tiles(device), device, large)
+        case "blocks":
+            return check.draw_block_case(pick, large)
+    return check.draw_case(pick, tile, device, large)
+
+
 def _subjects(built: Sequence[Tile], patterns: Sequence[str]) -> dict[str, Tile]:
     everything = {tile.name: tile for tile in built}
-    everything |= dict.fromkeys([_UNFORCED, _GROUPED, _PROGRAMS], ANY_TILE)
+    everything |= dict.fromkeys(OTHER_SUBJECTS, ANY_TILE)
     chosen: dict[str, Tile] = {}
     for pattern in patterns or ["*"]:
         matches = {
