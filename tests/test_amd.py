@@ -11,7 +11,7 @@ import emulator
 import pytest
 import torch
 
-from torch_tilegemm import _spec, explain, fused_gemm, gemm, grouped_gemm, reference, tiles
+from torch_tilegemm import _spec, explain, fused_gemm, gemm, grouped_gemm, reference
 from torch_tilegemm._tools.check import draw_grouped_case, verify
 
 TESTS = Path(__file__).resolve().parent

@@ -16,8 +16,9 @@ def each_tile_with_a_case():
     """The cases take turns, so that each kind of tile meets several."""
     tiles = {}
     for architecture in "gfx942", "gfx950", "gfx90a", "gfx1100", "gfx1201":
-        for tile in emulator.select(architecture, ["mfma" if "gfx9" in architecture else "wmma"]).tiles:
-            tiles.setdefault(tile.name, architecture)
+        for tile in emulator.select(architecture).tiles:
+            if tile.family in ("mfma", "wmma"):
+                tiles.setdefault(tile.name, architecture)
     for index, (name, architecture) in enumerate(tiles.items()):
         for case in CASES[index % 3 :: 3]:
             yield pytest.param(architecture, name, case, id=f"{name}-{case}")

@@ -58,7 +58,9 @@ BLOCKS = {
     "mlp": Block(gated_mlp, stock.gated_mlp, mlp_arguments),
     "experts": Block(mixture_of_experts, stock.mixture_of_experts, experts_arguments),
     "loss": Block(linear_cross_entropy, stock.linear_cross_entropy, loss_arguments),
-    "token_losses": Block(per_token(linear_cross_entropy), per_token(stock.linear_cross_entropy), loss_arguments),
+    "token_losses": Block(
+        per_token(linear_cross_entropy), per_token(stock.linear_cross_entropy), loss_arguments
+    ),
 }
 
 
