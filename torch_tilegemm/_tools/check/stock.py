@@ -57,7 +57,7 @@ def linear_cross_entropy(
         options["weight"] = weight.to(logits.dtype)
     loss = functional.cross_entropy(logits, labels, **options)
     counted = labels != options.get("ignore_index", -100)
-    extra = z_loss * logits.logsumexp(-1).square() * counted if z_loss else counted * 0
+    extra: Tensor = z_loss * logits.logsumexp(-1).square() * counted if z_loss else counted * 0
     reduction = options.get("reduction", "mean")
     if reduction == "none":
         return (loss + extra).view(target.shape)
