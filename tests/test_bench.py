@@ -14,7 +14,7 @@ import torch
 
 import torch_tilegemm
 from torch_tilegemm.__main__ import main, parse
-from torch_tilegemm._tools.bench import measure, shapes
+from torch_tilegemm._tools.bench import blocks, measure, shapes
 from torch_tilegemm._tools.bench.shapes import Shape
 from torch_tilegemm._tools.bench.workload import Workload
 
@@ -166,7 +166,11 @@ def test_commands_in_the_manual_are_valid():
     assert len(lines) >= 5
     for line in lines:
         args = parse(shlex.split(line, comments=True))
-        shapes.resolve([w for w in getattr(args, "shapes", []) if not w.endswith(".csv")], {})
+        words = [word for word in getattr(args, "shapes", []) if not word.endswith(".csv")]
+        if any(map(blocks.is_named_by, words)):
+            blocks.resolve(words, args.dtype, args.precision)
+        else:
+            shapes.resolve(words, {})
 
 
 def test_check_passes(device, capsys):
