@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <mutex>
 #include <utility>
 
 #include "emulator/machine.h"
@@ -79,10 +80,14 @@ struct FencedScratch : ScratchSource {
   }
 };
 
+// A fence poisons the heap beside its matrices, where another thread's planner may have its data.
+std::mutex call_mutex;
+
 // The real back end, with a fence around the memory of each call.
 class FencedBackend final : public Backend {
  public:
   void run(const Problem& problem, const Stream& stream, ScratchSource& source) const override {
+    const std::lock_guard lock(call_mutex);
     const Groups& groups = problem.groups;
     const Batch batch = groups.axis == Groups::Axis::kNone ? problem.batch : Batch{1, groups.count};
     emulator::Fence fence;
@@ -108,6 +113,7 @@ class FencedBackend final : public Backend {
   }
 
   void move_tokens(const TokenMove& move, const Stream& stream) const override {
+    const std::lock_guard lock(call_mutex);
     emulator::Fence fence;
     allow(fence, move.tokens, move.count, move.width, {});
     allow(fence, move.rows, move.count * move.choices, move.width, {});
@@ -116,6 +122,7 @@ class FencedBackend final : public Backend {
   }
 
   void add_tokens(const TokenSum& sum, const Stream& stream) const override {
+    const std::lock_guard lock(call_mutex);
     emulator::Fence fence;
     allow(fence, sum.tokens, sum.count, sum.width, {});
     allow(fence, sum.rows, sum.row_count, sum.width, {});
@@ -126,6 +133,7 @@ class FencedBackend final : public Backend {
   }
 
   void quantize(const Quantize& job, const Stream& stream) const override {
+    const std::lock_guard lock(call_mutex);
     emulator::Fence fence;
     allow(fence, job.source, job.rows, job.columns, job.batch);
     const auto allow_form = [&](const QuantizedForm& form, int64_t lines, int64_t k) {
@@ -137,22 +145,33 @@ class FencedBackend final : public Backend {
     real_.quantize(job, stream);
   }
 
-  bool covers(int device) const override { return real_.covers(device); }
-  std::vector<TileSummary> tiles(int device) const override { return real_.tiles(device); }
+  bool covers(int device) const override {
+    const std::lock_guard lock(call_mutex);
+    return real_.covers(device);
+  }
+  std::vector<TileSummary> tiles(int device) const override {
+    const std::lock_guard lock(call_mutex);
+    return real_.tiles(device);
+  }
   Explanation explain(const Problem& problem, int device) const override {
+    const std::lock_guard lock(call_mutex);
     return real_.explain(problem, device);
   }
   std::vector<Explanation> candidates(const Problem& problem, int device) const override {
+    const std::lock_guard lock(call_mutex);
     return real_.candidates(problem, device);
   }
   void set_tuned(int device, const std::string& key, const std::string& plan,
                  bool beats_vendor) const override {
+    const std::lock_guard lock(call_mutex);
     real_.set_tuned(device, key, plan, beats_vendor);
   }
   Advice advise(const Problem& problem, int device) const override {
+    const std::lock_guard lock(call_mutex);
     return real_.advise(problem, device);
   }
   DeviceSummary summary(int device) const override {
+    const std::lock_guard lock(call_mutex);
     DeviceSummary summary = real_.summary(device);
     summary.is_fitted = std::string_view(EMULATED_ARCHITECTURE) == "sm_90";
     return summary;
