@@ -156,7 +156,9 @@ class Kernels:
         device_flags = [*_DEVICE_FLAGS[self.vendor], *toolkit.flags, *flag_of.values(), *self.flags]
         if torch.version.cuda is None:
             # cpp_extension tracks a GPU source's headers only under a CUDA build of torch.
-            headers = {k: v for k, v in self.files().items() if not re.match(r"plan/|launch/.*\.cpp", k)}
+            headers = {
+                k: v for k, v in self.files().items() if not re.match(r"plan/|launch/.*\.cpp", k)
+            }
             device_flags.append(f"-DTILEGEMM_HEADERS={digest(headers)}")
         return Job(
             sources=sources,
