@@ -22,6 +22,26 @@ LOAD = "from torch_tilegemm import _library; print(_library.load_binding().path)
 KERNELS = "from torch_tilegemm import _library; print(_library.kernels_for({!r}).path)"
 BUILD = ("-m", "torch_tilegemm", "build")
 
+# The number of stages is in the kernel's name, and so in the compiler's log.
+STUB_KERNEL = """
+#include "epilogue/formula.h"
+#include "kernels/forms.h"
+#include "tile/distribution.h"
+namespace tilegemm::detail {
+template <class Config, class Program, int kStages = Config::kStages> struct FmaKernel : Config {
+  using Params = int;
+  static constexpr int kMinBlocks = 1;
+  __device__ static void run(int) {}
+};
+}
+"""
+STUB_LAUNCHER = """
+#include "launch/tile.h"
+namespace tilegemm::detail {
+void launch_blocks(const Tile&, const KernelHandle*, const Launch&, const Stream&) {}
+}
+"""
+
 
 def has_nvcc():
     try:
@@ -69,18 +89,11 @@ class Project:
         return output
 
     def with_stub_kernels(self):
-        """Tiles are generated from the real spec, but their family's header is a stub."""
-        plan = [f"plan/{name}.h" for name in ("launch", "backend", "problem", "divisor")]
-        for name in (*plan, "tile/transform_list.h", "tile/config.h", "tile/distribution.h"):
-            self.write(f"csrc/{name}", (ROOT / "csrc" / name).read_text())
-        self.write(
-            "csrc/kernels/fma.h",
-            '#include "launch/tile.h"\n#include "tile/distribution.h"\n'
-            "namespace tilegemm::detail {\n"
-            "template <class Config, int kStages> __global__ void stages() {}\n"
-            "template <class Config> void launch_fma(const Launch&, const Stream&) {\n"
-            "  stages<Config, Config::kStages><<<1, 1>>>();\n}}\n",
-        )
+        """Tiles are generated from the real spec, but their kernel and launcher are stubs."""
+        sources = shutil.ignore_patterns("*.cpp", "*.cu", "*.hip")
+        shutil.copytree(ROOT / "csrc", self.root / "csrc", ignore=sources, dirs_exist_ok=True)
+        self.write("csrc/kernels/fma.h", STUB_KERNEL)
+        self.write("csrc/launch/launchers.cpp", STUB_LAUNCHER)
         return self
 
 
