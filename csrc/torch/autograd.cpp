@@ -1,5 +1,6 @@
 // The ops' autograd kernels and their node, written the way ATen generates its own. Unlike an
 // autograd::Function, that works under torch.func and costs no more than torch.mm's.
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <torch/csrc/autograd/functions/utils.h>
 #include <torch/csrc/autograd/saved_variable.h>
 #include <torch/csrc/dynamo/compiled_autograd.h>

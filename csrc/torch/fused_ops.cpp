@@ -1,4 +1,5 @@
 // The ops behind fused_gemm. A program travels as its text, so an exported graph needs no registry.
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/where.h>

@@ -1,5 +1,6 @@
 // The op behind quantize(): float8 values and their block scales, in one or both orders.
 #include <ATen/TensorOperators.h>
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/empty.h>
 #include <torch/library.h>
