@@ -154,6 +154,23 @@ def test_values_and_gradients_are_pytorchs(name, dtype):
         torch.testing.assert_close(ours[is_defined], theirs[is_defined])
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, bound: x.clamp(bound, 3),
+        lambda x, bound: x.clamp(max=bound),
+        lambda x, bound: x.clamp_min(bound),
+        lambda x, bound: (x * 1).clamp_max_(bound),
+    ],
+)
+def test_a_tie_with_a_number_that_is_an_input_has_pytorchs_gradient(function):
+    x = torch.arange(5.0)[None].requires_grad_()
+    a, b = torch.ones(1, 0), torch.ones(0, 5)
+    actual = fused_gemm(a, b, lambda y, x, bound: y + function(x, bound), x, 1.0)
+    ours, theirs = (torch.autograd.grad(z.sum(), x) for z in (actual, function(x, 1.0)))
+    torch.testing.assert_close(ours, theirs)
+
+
 def _shaped(value, product):
     return torch.where(product == 0, value, value)
 

@@ -21,6 +21,14 @@ def _clamp(x: Tensor, low: Any = None, high: Any = None) -> Tensor:
     return x if high is None else x.clamp_max(high)
 
 
+def _clamp_by_numbers(x: Tensor, low: Any = None, high: Any = None) -> Tensor:
+    for bound, choose in ((low, torch.maximum), (high, torch.minimum)):
+        if bound is not None:
+            limit = torch.as_tensor(bound, dtype=torch.result_type(x, bound))
+            x = torch.where(x == limit, limit, choose(x, limit))
+    return x
+
+
 def _hardtanh(x: Tensor, low: float = -1, high: float = 1) -> Tensor:
     return torch.where(x <= low, low, torch.where(x >= high, high, x))
 
@@ -120,3 +128,12 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "silu_backward": _silu_backward,
     "gelu_backward": _gelu_backward,
 }
+
+# Since torch 2.14, a value that ties with a number gets no gradient, and with a tensor half of it.
+CLAMPS_BY_NUMBERS: dict[str, Callable[..., Any]] = {}
+if torch.__version__ >= "2.14.0.dev":
+    CLAMPS_BY_NUMBERS = {
+        "clamp": _clamp_by_numbers,
+        "clamp_min": _clamp_by_numbers,
+        "clamp_max": lambda x, high: _clamp_by_numbers(x, None, high),
+    }

@@ -16,7 +16,7 @@ from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 
 from .builder import Builder
-from .decompositions import DECOMPOSITIONS
+from .decompositions import CLAMPS_BY_NUMBERS, DECOMPOSITIONS
 from .graph import REDUCERS, Node, name_of
 from .table import INTEGERS, NARROW_FLOATS, OPERATIONS, TYPES
 
@@ -138,6 +138,8 @@ class Recorder(TorchDispatchMode):
             return self._filled(name, op(*args, **kwargs), args[name == "copy"], values)
         if name in REDUCERS:
             return self._reduced(name, op(*args, **kwargs), *args)
+        if name in CLAMPS_BY_NUMBERS and any(map(self._is_number, args[1:])):
+            return self._rounded_once(CLAMPS_BY_NUMBERS[name], op(*args, **kwargs), args, kwargs)
         variant = kwargs.get("rounding_mode") or kwargs.get("approximate")
         row = _ROWS.get((name, variant))
         is_plain = kwargs.keys() <= {"rounding_mode", "approximate"}
@@ -167,6 +169,9 @@ class Recorder(TorchDispatchMode):
         else:
             node = self.builder.constant(x, wide)
         return self.builder.apply(f"round_to_{name}", node) if rounds and wide != name else node
+
+    def _is_number(self, x: Any) -> bool:
+        return self.value(x).is_number if isinstance(x, Tensor) else x is not None
 
     def _checked(self, name: str, result: Tensor) -> Tensor:
         if result.shape != self.shape and (result.numel() != 1 or result.dim() > len(self.shape)):
