@@ -233,16 +233,16 @@ def test_no_torch_yet_then_both_ends_of_the_range(source, empty):
     assert empty.use()["torch"].startswith("2.11.")
     run_op_tests(empty)
     empty.pip("install", "--upgrade", NEWEST_TORCH)
-    assert empty.use()["torch"].startswith("2.14.")
+    assert empty.use()["torch"].startswith(NEWEST_TORCH.removeprefix("torch==").rstrip("*"))
     run_op_tests(empty)
     empty.pip("install", "--force-reinstall", "--no-deps", source)  # Now beside a CUDA torch.
     empty.assert_ready()
 
 
 def run_op_tests(environment):
-    environment.pip("install", "expecttest", "hypothesis", "numpy", "pytest", "pytest-xdist")
-    tests = ROOT / "tests" / "binding"
-    environment.run("-m", "pytest", "-p", "no:cacheprovider", "-k", "not emulat", tests)
+    environment.pip("install", "expecttest", "hypothesis", "pytest-xdist", "peft", "transformers")
+    tests = [ROOT / "tests" / name for name in ("binding", "programs", "blocks")]
+    environment.run("-m", "pytest", "-p", "no:cacheprovider", "-k", "not emulat", *tests)
 
 
 @release

@@ -244,11 +244,11 @@ def test_cxx_compiles_the_host_side_of_a_kernel(project):
     assert "tile_fma_f32_32x32.cudafe1.cpp" in (project.root / "calls").read_text()
 
 
-@pytest.mark.parametrize(("version", "warnings"), [("2.14.9+cu130", 0), ("2.15.0.dev1+cu130", 1)])
+@pytest.mark.parametrize(("version", "warnings"), [("2.16.9+cu132", 0), ("2.17.0.dev1+cu132", 1)])
 def test_untested_torch_works_and_is_warned_of_once(project, version, warnings):
     pose = f"import torch; torch.__version__ = type(torch.__version__)({version!r})"
     output = project.run("-W", "always", "-c", f"{pose}; {LOAD}; {LOAD}")
-    assert output.count(f"is tested with torch up to 2.14, and this is {version}") == warnings
+    assert output.count(f"is tested with torch up to 2.16, and this is {version}") == warnings
 
 
 def test_info_is_one_block_with_the_settings_and_no_secret(project):

@@ -2,4 +2,4 @@
 
 __version__ = "0.1.0"
 
-NEWEST_TESTED_TORCH = (2, 14)
+NEWEST_TESTED_TORCH = (2, 16)

@@ -136,9 +136,11 @@ def test_torchao_quantises_our_linear():
 @pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
 @pytest.mark.parametrize("tool", ["script", "trace", "fx"])
 def test_torchscript_and_fx(tool):
+    if tool != "fx" and not hasattr(torch.jit, tool):
+        pytest.skip("this torch has no TorchScript")
     x = normal((3, 32), "cpu", torch.float32)
     convert = {
-        "script": torch.jit.script,
+        "script": lambda layer: torch.jit.script(layer),
         "trace": lambda layer: torch.jit.trace(layer, x),
         "fx": torch.fx.symbolic_trace,
     }[tool]

@@ -260,9 +260,15 @@ def test_precision_is_for_routed_products(square):
     assert not report().entries
 
 
-def test_a_program_that_forbids_split_k_keeps_the_vendors_bits(square, monkeypatch):
-    matmul = torch.backends.cuda.matmul
-    monkeypatch.setattr(matmul, "allow_bf16_reduced_precision_reduction", (False, False))
+@pytest.fixture
+def no_split_k():
+    torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = (False, False)
+    yield
+    torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = True
+
+
+@pytest.mark.usefixtures("no_split_k")
+def test_a_program_that_forbids_split_k_keeps_the_vendors_bits(square):
     x = square.bfloat16()
     with enabled():
         torch.addmm(x[0], x, x)  # With a bias it goes to cuBLASLt, which alone takes the setting.
