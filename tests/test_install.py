@@ -300,7 +300,10 @@ def test_cuda_torch_and_no_toolkit(source, empty, bare, requirement):
     run(*shlex.split(advice), cwd=empty.folder)
     empty.run("-c", LOAD, empty.run(*rebuild, **bare.variables).strip())
     assert bare.job("sm_80")["device_compiler"] == str(empty.site / "nvidia/cu13/bin/nvcc")
-    assert before <= set(empty.pip("freeze").splitlines())
+    # torch 2.16 brings CCCL's headers at any version, and the advice takes the compiler's.
+    changed = before - set(empty.pip("freeze").splitlines())
+    assert {line.partition("==")[0] for line in changed} <= {"nvidia-cuda-cccl"}
+    empty.pip("check")
 
 
 @release
