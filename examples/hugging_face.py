@@ -1,7 +1,7 @@
 """Training steps of unmodified Hugging Face models: stock, under enable(), and after patch().
 
     pip install transformers
-    python examples/hugging_face.py [llama-1b qwen3-moe gpt2-bf16 gpt2-fp32 llama-bf16] [--compile]
+    python examples/hugging_face.py [llama-1b qwen3-moe llama-float8 gpt2-bf16 ...] [--compile]
 
 The models are built from their configs, so nothing is downloaded. Memory is a step's peak, above
 the weights and the optimizer's state. Exits with 1 if a gradient differs from stock PyTorch's by
@@ -33,6 +33,7 @@ class Workload:
     autocast: bool = False
     batch: int = 8
     length: int = 1024
+    precision: str | None = None  # For patch().
 
 
 def four_layers(config: type, width: int, **sizes: int) -> Callable[[], PretrainedConfig]:
@@ -40,6 +41,7 @@ def four_layers(config: type, width: int, **sizes: int) -> Callable[[], Pretrain
 
 
 LLAMA_8B = four_layers(LlamaConfig, 4096, intermediate_size=14336, num_key_value_heads=8)
+LLAMA_8B_SMALL_VOCABULARY = functools.partial(LLAMA_8B, vocab_size=16384)
 LLAMA_1B = four_layers(
     LlamaConfig,
     2048,
@@ -55,6 +57,9 @@ WORKLOADS = {
     "llama-1b": Workload(LLAMA_1B, 2**-5, torch.bfloat16, batch=4, length=2048),
     # Here one rounding can send a token to another expert.
     "qwen3-moe": Workload(QWEN3_30B, 2**-2, torch.bfloat16, batch=4, length=2048),
+    "llama-float8": Workload(
+        LLAMA_8B_SMALL_VOCABULARY, 2**-2, torch.bfloat16, batch=4, length=2048, precision="float8"
+    ),
     "gpt2-bf16": Workload(GPT2Config, 2**-5, autocast=True),
     "gpt2-fp32": Workload(GPT2Config, 2**-13),
     "llama-bf16": Workload(LLAMA_8B, 2**-5, autocast=True),
@@ -74,7 +79,7 @@ class Contest:
             self.tokens = torch.randint(config.vocab_size, shape)
         self.parameters = list(stock.train().parameters())
         twin = copy.deepcopy(stock, {id(it): it for it in self.parameters})
-        patched = torch_tilegemm.patch(twin, verbose=args.report)
+        patched = torch_tilegemm.patch(twin, precision=workload.precision, verbose=args.report)
         if args.compile:
             stock, patched = torch.compile(stock), torch.compile(patched)
         self.sides = {

@@ -77,12 +77,45 @@ tiles:
     shared_a: m
     blocks_per_sm: 4
 
+  - name: fma_f32_32x64
+    family: fma
+    architectures: [sm_*]
+    types: [float32]
+    block: [32, 64, 16]
+    threads: [8, 16]
+    stages: 4
+    copy: block_raked
+    shared_a: m
+    blocks_per_sm: 4
+
   - name: fma_f32_32x32
     family: fma
     architectures: [sm_*]
     types: [float32]
     block: [32, 32, 32]
     threads: [16, 8]
+    stages: 4
+    copy: block_raked
+    shared_a: m
+    blocks_per_sm: 4
+
+  - name: fma_f32_32x32_k16
+    family: fma
+    architectures: [sm_*]
+    types: [float32]
+    block: [32, 32, 16]
+    threads: [8, 8]
+    stages: 3
+    copy: block_raked
+    shared_a: m
+    blocks_per_sm: 8
+
+  - name: fma_f32_16x32
+    family: fma
+    architectures: [sm_*]
+    types: [float32]
+    block: [16, 32, 64]
+    threads: [8, 16]
     stages: 4
     copy: block_raked
     shared_a: m
@@ -209,6 +242,15 @@ tiles:
     block: [16, 16, 16]
     threads: 128
     blocks_per_sm: 5
+
+  - name: small_f32_32x32
+    family: small
+    architectures: [sm_*]
+    types: [float32]
+    per: wave
+    block: [32, 32, 16]
+    threads: 128
+    blocks_per_sm: 4
 
   # mma.sync: sm_80 and later.
   - name: mma_64x64
@@ -431,6 +473,8 @@ tiles:
      block: [128, 64, 128], wave: [64, 64], stages: 8}
   - {name: wgmma_f8_128x128, family: wgmma, architectures: [sm_90], types: [float8_e4m3fn, float8_e5m2],
      block: [128, 128, 128], wave: [64, 128], stages: 6}
+  - {name: wgmma_f8_192x128, family: wgmma, architectures: [sm_90], types: [float8_e4m3fn, float8_e5m2],
+     block: [192, 128, 128], wave: [64, 128], stages: 5}
   - {name: wgmma_f8_256x128, family: wgmma, architectures: [sm_90], types: [float8_e4m3fn, float8_e5m2],
      block: [256, 128, 128], wave: [128, 128], stages: 4}
   - {name: wgmma_tf32_128x256, family: wgmma, architectures: [sm_90], types: [float32],

@@ -115,6 +115,13 @@ def test_tf32_rounds_to_nearest(device, transposed):
         assert torch.equal(gemm(eye, a, precision="tf32", tile=plan), expected), plan
 
 
+def test_tf32_has_the_same_bits_in_either_order_of_a(device):
+    a, b = torch.randn(300, 200, device=device), torch.randn(200, 280, device=device)
+    for plan in plans(device, "tf32"):
+        both = (gemm(it, b, precision="tf32", tile=plan) for it in (a, a.T.contiguous().T))
+        assert torch.equal(*both), plan
+
+
 def test_a_result_within_its_bound_may_overflow_where_the_exact_one_does_not(device):
     a = View(torch.int8, (200, 1), (1, 1))
     b = View(torch.float32, (1, 600), (600, 1))

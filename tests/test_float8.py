@@ -127,7 +127,7 @@ def test_what_is_not_finite_spoils_only_its_own_line(device, value):
 
 @pytest.fixture
 def always_pays(monkeypatch):
-    monkeypatch.setattr(_float8, "_planned_float8", lambda *_: E4M3)
+    monkeypatch.setattr(_float8, "planned_float8", lambda *_: E4M3)
 
 
 @pytest.mark.usefixtures("always_pays")
@@ -166,7 +166,7 @@ def test_the_layer_refuses_a_second_derivative():
 
 def test_the_layer_follows_the_planner(offline_planner):
     def planned(size):
-        return _float8._planned_float8.__wrapped__(size, size, size, torch.bfloat16, CPU)
+        return _float8.planned_float8.__wrapped__(size, size, size, torch.bfloat16, CPU)
 
     with offline.planning_for("H100", offline_planner):
         assert (planned(256), planned(8192)) == (None, E4M3)

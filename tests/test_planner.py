@@ -113,7 +113,8 @@ def test_a_gram_matrix_takes_about_half_the_time(dtype):
     [
         ((8192, 14336, 4096), True),
         ((16, 14336, 4096), False),
-        ((4096, 4096, 4096), False),
+        ((4096, 4096, 4096), True),
+        ((4096, 5248, 1152), False),
         ((1024, 1024, 1024), False),
     ],
 )
@@ -171,3 +172,9 @@ def test_batch_invariant_splits_depend_on_k_alone(k):
 def test_a_plan_that_cant_run_is_refused(plan, message):
     with pytest.raises(RuntimeError, match=message):
         explain(*operands(512, 512, 512), tile=plan)
+
+
+@pytest.mark.parametrize(("layout", "copies"), [("nt", 0), ("nn", 0), ("tt", 0), ("tn", 1)])
+def test_tf32_copies_an_operand_only_if_neither_runs_along_k(layout, copies):
+    plan = explain(*operands(4096, 4096, 4096, torch.float32, layout), precision="tf32")
+    assert plan.copies_a + plan.copies_b == copies

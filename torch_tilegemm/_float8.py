@@ -1,13 +1,17 @@
 """`quantize`, and a linear layer that keeps only float8 copies for backward."""
 
 import functools
-from typing import Any
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ._ops import gemm, ops
+from ._ops import gemm, gemm_, ops
 from ._plans import explain, tiles
+from ._program import call
+from ._program.scales import BLOCK
 
 E4M3 = torch.float8_e4m3fn
 _QUANTIZED_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -34,6 +38,91 @@ def quantize(
     return values, scales
 
 
+class Operand(NamedTuple):
+    """A quantised matrix. A float8 product needs K innermost, so `a` is row-major and `b` not."""
+
+    values: Tensor
+    scales: Tensor
+
+    def turned(self) -> "Operand":
+        return Operand(self.values.T, self.scales.T)
+
+
+def operands(x: Tensor, rows: int, columns: int, narrow: torch.dtype) -> list[Operand]:
+    """From one read: row-major in blocks of `rows` x 128, and column-major in 128 x `columns`.
+
+    A 0 leaves that one out.
+    """
+    parts = ops._quantize.default(x, rows, columns, narrow)
+    return [Operand(*pair) for pair in zip(parts[::2], parts[1::2], strict=True)]
+
+
+def multiply(a: Operand, b: Operand, dtype: torch.dtype, **options: Any) -> Tensor:
+    return gemm(a.values, b.values, a_scale=a.scales, b_scale=b.scales, out_dtype=dtype, **options)
+
+
+def multiply_into(c: Tensor, a: Operand, b: Operand, beta: float = 0, **options: Any) -> None:
+    gemm_(c, a.values, b.values, beta=beta, a_scale=a.scales, b_scale=b.scales, **options)
+
+
+class Intermediate(NamedTuple):
+    """A result on its way to other products. It has scales if its own kernel quantised it."""
+
+    values: Tensor
+    scales: Tensor | None
+    narrow: torch.dtype
+
+    def as_a(self) -> Operand:
+        if self.scales is None:
+            return operands(self.values, 1, 0, self.narrow)[0]
+        return Operand(self.values, self.scales)
+
+    def as_b(self) -> Operand:
+        if self.scales is None:
+            return operands(self.values, 0, BLOCK, self.narrow)[0]
+        return Operand(*ops._transpose_quantized.default(self.values, self.scales))
+
+
+def quantized_results(
+    a: Operand,
+    b: Operand,
+    function: call.Function,
+    inputs: Sequence[call.Input],
+    count: int,
+    others: Sequence[Tensor] = (),
+    batch_invariant: bool = False,
+) -> list[Intermediate]:
+    """The first `count` results of a program on `a @ b`. The rest are written to `others`.
+
+    Whether the kernel quantises them depends on its tile, so under batch invariance it never does.
+    """
+    dtypes = [torch.bfloat16] * count + [it.dtype for it in others]
+    options = None, a.scales, b.scales, dtypes, None, batch_invariant
+    arguments = call.lower(a.values, b.values, function, inputs, *options).arguments()
+    rows, columns, narrow = len(a.values), b.values.shape[1], a.values.dtype
+    if not batch_invariant:
+        values = [a.values.new_empty(rows, columns, dtype=E4M3) for _ in range(count)]
+        scales = a.scales.new_empty(count, -(-columns // BLOCK), rows).mT
+        if ops._fused_gemm_quantized.default([*values, *others], scales, *arguments):
+            return [Intermediate(*pair, narrow) for pair in zip(values, scales, strict=True)]
+    values = [a.values.new_empty(rows, columns, dtype=torch.bfloat16) for _ in range(count)]
+    ops._fused_gemm_into.default([*values, *others], *arguments)
+    return [Intermediate(it, None, narrow) for it in values]
+
+
+@functools.lru_cache(maxsize=1024)
+def planned_float8(
+    m: int, n: int, k: int, dtype: torch.dtype, device: torch.device, batch_invariant: bool = False
+) -> torch.dtype | None:
+    """The type that the planner would round the operands to. MI300's is not the usual one."""
+    a, b = (torch.empty(rows, k, dtype=dtype, device=device) for rows in (m, n))
+    plan = explain(a, b.T, precision="float8", batch_invariant=batch_invariant)
+    if not plan.quantizes:
+        return None
+    (tile,) = (tile for tile in tiles(device) if tile.name == plan.tile)
+    return torch.float8_e4m3fnuz if torch.float8_e4m3fnuz in tile.dtypes else E4M3
+
+
 def try_linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
     """None unless the layer is in training, and its forward product would run in float8.
 
@@ -51,29 +140,14 @@ def try_linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | N
     dtype = torch.promote_types(input.dtype, weight.dtype)
     if torch.is_autocast_enabled(input.device.type):
         dtype = torch.get_autocast_dtype(input.device.type)
-    narrow = _planned_float8(input.shape[:-1].numel(), *weight.shape, dtype, input.device)
+    narrow = planned_float8(input.shape[:-1].numel(), *weight.shape, dtype, input.device)
     if narrow is None:
         return None
     output: Tensor = _Linear.apply(input, weight, bias, dtype, narrow)  # type: ignore[no-untyped-call]
     return output
 
 
-@functools.lru_cache(maxsize=1024)
-def _planned_float8(
-    m: int, n: int, k: int, dtype: torch.dtype, device: torch.device
-) -> torch.dtype | None:
-    """The type that the planner would round the operands to. MI300's is not the usual one."""
-    a, b = (torch.empty(rows, k, dtype=dtype, device=device) for rows in (m, n))
-    plan = explain(a, b.T, precision="float8")
-    if not plan.quantizes:
-        return None
-    (tile,) = (tile for tile in tiles(device) if tile.name == plan.tile)
-    return torch.float8_e4m3fnuz if torch.float8_e4m3fnuz in tile.dtypes else E4M3
-
-
 class _Linear(torch.autograd.Function):
-    """One read of each matrix gives it in both orders, since float8 products need K innermost."""
-
     @staticmethod
     def forward(
         ctx: Any,
@@ -84,13 +158,13 @@ class _Linear(torch.autograd.Function):
         narrow: torch.dtype,
     ) -> Tensor:
         needs_input, needs_weight = ctx.needs_input_grad[:2]
-        x, x_scale, *kept_x = ops._quantize(_rows(input), 1, 128 * needs_weight, narrow)
-        w, w_scale, *kept_weight = ops._quantize(weight, 128, 128 * needs_input, narrow)
-        ctx.save_for_backward(*kept_weight, *kept_x)
+        x, *kept_x = operands(_rows(input), 1, BLOCK * needs_weight, narrow)
+        w, *kept_weight = operands(weight, BLOCK, BLOCK * needs_input, narrow)
+        ctx.save_for_backward(*itertools.chain(*kept_weight, *kept_x))
         ctx.shape, ctx.dtypes, ctx.narrow = input.shape, (input.dtype, weight.dtype), narrow
         # With the batch as it came, the result is no view, and so may be changed in place.
-        x, x_scale = (it.view(*input.shape[:-1], it.shape[-1]) for it in (x, x_scale))
-        return gemm(x, w.T, bias=bias, a_scale=x_scale, b_scale=w_scale.T, out_dtype=dtype)
+        x = Operand(*(it.view(*input.shape[:-1], it.shape[-1]) for it in x))
+        return multiply(x, w.turned(), dtype, bias=bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
@@ -100,15 +174,12 @@ class _Linear(torch.autograd.Function):
             )
         needs_input, needs_weight, needs_bias = ctx.needs_input_grad[:3]
         kept, gradient = ctx.saved_tensors, _rows(gradient)
-        forms = ops._quantize(gradient, int(needs_input), int(needs_weight), ctx.narrow)
+        forms = operands(gradient, int(needs_input), int(needs_weight), ctx.narrow)
         of_input = of_weight = None
         if needs_input:
-            (g, g_scale), (w, w_scale) = forms[:2], kept[:2]
-            of_input = gemm(g, w, a_scale=g_scale, b_scale=w_scale, out_dtype=ctx.dtypes[0])
-            of_input = of_input.view(ctx.shape)
+            of_input = multiply(forms[0], Operand(*kept[:2]), ctx.dtypes[0]).view(ctx.shape)
         if needs_weight:
-            (g, g_scale), (x, x_scale) = forms[-2:], kept[-2:]
-            of_weight = gemm(g.T, x, a_scale=g_scale.T, b_scale=x_scale, out_dtype=ctx.dtypes[1])
+            of_weight = multiply(forms[-1].turned(), Operand(*kept[-2:]), ctx.dtypes[1])
         of_bias = gradient.sum(0, dtype=torch.float32) if needs_bias else None
         return of_input, of_weight, of_bias, None, None
 

@@ -24,6 +24,7 @@ template <class Config, class Program>
 struct MmaKernel {
   using Params = Launch;
   static constexpr bool kOnTarget = Config::kOnTarget;
+  static constexpr bool kAwaitsPriorKernel = true;
   static constexpr int kThreads = Config::kThreads;
   static constexpr int kMinBlocks = Config::kBlocksPerSm;
   static constexpr int kStagesBytes = Config::kSharedBytes;
@@ -134,9 +135,8 @@ struct MmaKernel {
   // One work item per block. In a loop over them, the compiler would compute the addresses of
   // every main loop up front, and spill them.
   static TILEGEMM_DEVICE void run(const Launch& launch) {
-    WorkQueue queue(launch, kBlockM, kBlockN, arch::block_index(), arch::block_count());
     WorkItem item;
-    if (!queue.next(item)) return;
+    if (!find_item<Config>(launch, item)) return;
 
     // The item waits for the epilogue behind the stages, since the main loop needs every register.
     WorkItem& parked = *reinterpret_cast<WorkItem*>(arch::shared_memory() + kStagesBytes);

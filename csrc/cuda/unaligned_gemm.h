@@ -20,7 +20,8 @@ struct UnalignedKernel {
   static constexpr bool kAwaitsPriorKernel = true;
   static constexpr int kThreads = Config::kThreads;
   static constexpr int kMinBlocks = Config::kBlocksPerSm;
-  static constexpr int kSharedBytes = Config::kSharedBytes;
+  static constexpr int kStagesBytes = Config::kSharedBytes;
+  static constexpr int kSharedBytes = kStagesBytes + Config::kParkingBytes;
   static constexpr int kBlockM = Config::kBlockM;
   static constexpr int kBlockN = Config::kBlockN;
   static constexpr int kBlockK = Config::kBlockK;
@@ -130,7 +131,7 @@ struct UnalignedKernel {
       typename A::Tile a;
       typename B::Tile b;
     };
-    static_assert(kStages * sizeof(Stage) <= kSharedBytes);
+    static_assert(kStages * sizeof(Stage) <= kStagesBytes);
     Stage* const stages = reinterpret_cast<Stage*>(arch::shared_memory());
     const auto multiply = [&](Stage& stage) TILEGEMM_INLINE_LAMBDA {
       TILEGEMM_UNROLL
@@ -171,15 +172,13 @@ struct UnalignedKernel {
     }
   }
 
-  // Cheaper to work out twice than to keep in registers through the main loop.
-  static TILEGEMM_DEVICE WorkItem item_of(const Launch& launch) {
-    WorkItem item;
-    WorkQueue(launch, kBlockM, kBlockN, arch::block_index(), 0).next_dense(item);
-    return item;
-  }
-
   static TILEGEMM_DEVICE void run(const Launch& launch) {
-    const WorkItem item = item_of(launch);
+    WorkItem item;
+    if (!WorkQueue(launch, kBlockM, kBlockN, arch::block_index(), 0).next_dense(item)) return;
+
+    // The item waits for the epilogue behind the stages, since the main loop needs every register.
+    WorkItem& parked = *reinterpret_cast<WorkItem*>(arch::shared_memory() + kStagesBytes);
+    if (arch::thread_index() == 0) parked = item;
 
     if (const Matrix& bias = launch.epilogue.inputs[slot::kBias];
         launch.rounding_run && bias.data && arch::thread_index() < item.columns) {
@@ -194,11 +193,11 @@ struct UnalignedKernel {
     });
 
     using Staged = SharedTile<float, RowMajor<kBlockM, kBlockN, kBlockN + kPadding>>;
-    static_assert(sizeof(Staged) <= kSharedBytes);
+    static_assert(sizeof(Staged) <= kStagesBytes);
     const auto staged = reinterpret_cast<Staged*>(arch::shared_memory())->view();
     store(sums, staged);
     arch::sync_block();
-    finish_staged<Program, kThreads, /*kRuns=*/2, 1>(launch, item_of(launch), staged,
+    finish_staged<Program, kThreads, /*kRuns=*/2, 1>(launch, WorkItem(parked), staged,
                                                      arch::thread_index());
   }
 };

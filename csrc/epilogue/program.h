@@ -43,6 +43,7 @@ struct ProgramBase {
   // 16-bit, and each patch reads them once, in order.
   static constexpr uint32_t kStagedVectors = 0;
   static constexpr uint32_t kStagedMatrices = 0;
+  static constexpr bool kQuantizes = false;  // Some outputs are e4m3, with block scales.
   static constexpr int kRun = 0;  // The length of its aligned runs, or 0 for the kernel's choice.
   static constexpr bool kHasAnyOrder = false;  // Its outputs may be column-major.
   static constexpr bool kHasGroups = false;    // Of rows, if it writes aligned outputs.

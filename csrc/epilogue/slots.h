@@ -132,8 +132,8 @@ inline constexpr int kInputSlots = 10, kOutputSlots = 4, kNumberSlots = 8;
 struct Epilogue {
   Transform activation = Transform::kNone;  // For the built-in programs.
   Matrix outputs[kOutputSlots];
-  Scalar numbers[kNumberSlots];
   Matrix inputs[kInputSlots];
+  Scalar numbers[kNumberSlots];
 };
 
 // The slots of gemm's formula: d = activation(alpha * a_scale * b_scale * sum + beta * c + bias).
@@ -153,6 +153,7 @@ enum class Form : uint8_t {
   kVector,        // One of those three.
   kAligned,       // Its rows are made of whole, aligned runs.
   kAlignedLines,  // Its rows are, or its columns.
+  kRows,          // They are contiguous, but start anywhere.
   kAny,
 };
 

@@ -17,6 +17,7 @@ struct FmaKernel {
   using Params = Launch;
   using Sum = typename Config::Sum;
   static constexpr bool kOnTarget = Config::kOnTarget;
+  static constexpr bool kAwaitsPriorKernel = true;
   static constexpr int kThreads = Config::kThreads;
   static constexpr int kMinBlocks = Config::kBlocksPerSm;
   static constexpr int kSharedBytes = Config::kSharedBytes;
@@ -128,10 +129,8 @@ struct FmaKernel {
       Sum, Distribution<typename A::template Lines<B::kMine>, typename B::template Lines<1>>>;
 
   static TILEGEMM_DEVICE void run(const Launch& launch) {
-    WorkQueue queue(launch, Config::kBlockM, Config::kBlockN, arch::block_index(),
-                    arch::block_count());
     WorkItem item;
-    if (!queue.next(item)) return;
+    if (!find_item<Config>(launch, item)) return;
 
     Sums sums[Program::kProducts] = {};
     // Computes the transpose, which keeps an element of b in the reuse cache while a's go by.

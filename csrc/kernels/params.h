@@ -90,6 +90,13 @@ struct SplitFlags {
 
 inline constexpr int kScaleBlock = 128;
 
+// A block's scale is its largest finite magnitude, or this if that is less, over the type's largest
+// value. Its elements are multiplied by the scale's reciprocal, and both are normal numbers.
+inline constexpr float kLeastBlockMagnitude = 0x1p-110f;
+constexpr float largest_float8(DType type) {
+  return type == DType::kFloat8E4M3 ? 448 : type == DType::kFloat8E4M3Fnuz ? 240 : 57344;
+}
+
 // A float8 operand's scales: one for each kScaleBlock of K, in each of its lines or blocks of
 // lines.
 struct BlockScales {
@@ -141,30 +148,22 @@ struct Launch {
   Batch batch;
   Matrix a;
   Matrix b;
-  void* second_b = nullptr;  // Of a pair, which share their strides.
   Major a_major = Major::kK;
   Major b_major = Major::kK;
   bool a_strays = false;  // For a tile that realigns: the lines may start anywhere.
   bool b_strays = false;
   bool a_padded = false;  // Zeros follow each line, to the end of its last sector.
   bool b_padded = false;
-  Groups groups;  // Along the depth, both operands are Major::kMN.
+
+  // The operand is read only once, and is too large to stay in the L2 cache.
+  bool streams_a = false;
+  bool streams_b = false;
+  bool streams_outputs = false;  // They would only push the operands out of it.
 
   // Split s sums K from s * split_depth on, into d moved by s * split_stride elements.
   int64_t splits = 1;
   int64_t split_depth = 0;  // A multiple of the tile's block_k.
   int64_t split_stride = 0;
-
-  // Math::kSplit: an operand is three bfloat16 planes, this many elements apart. A wgmma tile takes
-  // a as it is, and flags its rows.
-  int64_t a_plane_stride = 0;
-  int64_t b_plane_stride = 0;
-  SplitFlags a_flags;
-
-  // For a tile that takes them. The lines of b are its columns.
-  BlockScales a_scales;
-  BlockScales b_scales;
-  void* second_b_scales = nullptr;
 
   int64_t blocks = 1;    // The grid. Blocks take work items until none is left.
   uint32_t tiles_m = 1;  // Per matrix. A cluster's tiles count as one.
@@ -179,22 +178,34 @@ struct Launch {
   // multiprocessors, where loads of the same line from the L2 cache are served as one.
   bool placed = false;
 
-  // The operand is read only once, and is too large to stay in the L2 cache.
-  bool streams_a = false;
-  bool streams_b = false;
-
   // If the formula only adds a bias to each row and rounds: the whole_run() of d. Otherwise 0.
   int rounding_run = 0;
   uint32_t reduced_outputs = 0;  // A bit for each slot that holds a reduction's partials.
+  Groups groups;                 // Along the depth, both operands are Major::kMN.
   Epilogue epilogue;
+
+  // The rest is seldom read. It comes last, since a kernel waits for each cache line that it needs.
+  void* second_b = nullptr;  // Of a pair, which share their strides.
+
+  // Math::kSplit: an operand is three bfloat16 planes, this many elements apart. A wgmma tile takes
+  // a as it is, and flags its rows.
+  int64_t a_plane_stride = 0;
+  int64_t b_plane_stride = 0;
+  SplitFlags a_flags;
+
+  // For a tile that takes them. The lines of b are its columns.
+  BlockScales a_scales;
+  BlockScales b_scales;
+  void* second_b_scales = nullptr;
+  Matrix result_scales;  // Of a program's float8 outputs. Its inner batch steps through them.
 };
 
 // The small family has an order of its own.
 struct SmallLaunch {
-  Launch launch;
   int matrices = 1, rows = 1, columns = 1;  // How a block's threads spread, in SmallByThreads.
   uint32_t chunks;                          // Work items along the inner batch.
   uint32_t items;
+  Launch launch;
 };
 
 // The finish kernel's tile.

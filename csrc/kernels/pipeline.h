@@ -75,6 +75,13 @@ struct Several {
   }
 };
 
+// The block's one work item, if it has one. Only groups need global memory to find it.
+template <class Config>
+TILEGEMM_DEVICE bool find_item(const Launch& launch, WorkItem& item) {
+  if (launch.groups.axis != Groups::Axis::kNone) arch::wait_for_prior_kernel();
+  return WorkQueue(launch, Config::kBlockM, Config::kBlockN, arch::block_index(), 0).next(item);
+}
+
 // Calls multiply(fragment of a, fragment of b, product) for each of the kSteps steps of each tile
 // of K. An operand has the types Tile, its part of a stage, and Fragment, and these functions:
 //
@@ -95,6 +102,8 @@ TILEGEMM_DEVICE void run_pipeline(A a, Array<OneB, kProducts> each_b, const Work
   static_assert(kStages * sizeof(Stage) <= Config::kSharedBytes);
   Stage* stages = reinterpret_cast<Stage*>(arch::shared_memory());
 
+  arch::wait_for_prior_kernel();  // All the set-up so far ran beside it.
+  arch::allow_next_kernel();
   if (item.k_end == item.k_begin) return;
   int64_t unfetched = static_cast<uint64_t>(item.k_end - item.k_begin - 1) / Config::kBlockK;
   a.fetch(unfetched, stages[0].a);

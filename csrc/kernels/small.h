@@ -3,7 +3,8 @@
 // SmallByThreads gives a few results to each thread, and reads its operands straight through the
 // cache: for the tiniest matrices, and for shallow products. SmallByWaves gives a whole tile to
 // each wave, which has shared memory of its own and never waits for another. Both take any size and
-// any strides, and neither splits K or takes groups.
+// any strides, and neither splits K or takes groups. The formula takes more registers than all the
+// rest, so only rounding has a kernel of its own.
 #pragma once
 
 #include <type_traits>
@@ -38,7 +39,6 @@ TILEGEMM_DEVICE WorkItem small_item(const SmallLaunch& small, uint32_t index, in
   return item;
 }
 
-// The formula takes more registers than all the rest, so only rounding has a kernel of its own.
 template <class Config, class Program, bool kOnlyRounds>
 struct SmallByThreads {
   using Params = SmallLaunch;
@@ -122,13 +122,13 @@ struct SmallByThreads {
   }
 };
 
-template <class Config, class Program>
+template <class Config, class Program, bool kOnlyRounds>
 struct SmallByWaves {
   using Params = SmallLaunch;
   using Sum = typename Config::Sum;
   static constexpr bool kOnTarget = Config::kOnTarget;
   static constexpr int kThreads = Config::kThreads;
-  static constexpr int kMinBlocks = Config::kBlocksPerSm;
+  static constexpr int kMinBlocks = ceil_div(Config::kBlocksPerSm, kOnlyRounds ? 1 : 2);
   static constexpr int kSharedBytes = Config::kSharedBytes;
   static constexpr int kLanes = Config::kWaveSize;
   static constexpr int kWaves = kThreads / kLanes;
@@ -233,16 +233,20 @@ struct SmallByWaves {
     const WorkItem item = small_item(small, index, 1, kM, kN);
 
     Sums sums = {};
+    const auto finish = [&]<class Finisher>(Finisher) TILEGEMM_INLINE_LAMBDA {
+      const auto staged = place<Result>();
+      store(sums, staged);
+      arch::sync_wave();
+      // The item is worked out again: kept through the loop, it makes ptxas spill.
+      finish_staged<Finisher, kLanes, /*kRuns=*/kVector<typename Config::Element>, 1>(
+          launch, small_item(small, index, 1, kM, kN), staged, this_thread().lane);
+    };
     with_listed_type<Config::kTypes>(launch.a.type, [&](auto tag) TILEGEMM_INLINE_LAMBDA {
-      multiply<typename decltype(tag)::Type>(panel_of_a(launch, item), panel_of_b(launch, item),
-                                             sums);
+      using T = typename decltype(tag)::Type;
+      multiply<T>(panel_of_a(launch, item), panel_of_b(launch, item), sums);
+      if constexpr (kOnlyRounds) finish(Rounding<T, kVector<T>, Form::kAbsent>{});
     });
-    const auto staged = place<Result>();
-    store(sums, staged);
-    arch::sync_wave();
-    // The item is worked out again: kept through the loop, it makes ptxas spill 500 bytes.
-    finish_staged<Program, kLanes, /*kRuns=*/kVector<typename Config::Element>, 1>(
-        launch, small_item(small, index, 1, kM, kN), staged, this_thread().lane);
+    if constexpr (!kOnlyRounds) finish(Program{});
   }
 };
 

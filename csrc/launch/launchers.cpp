@@ -9,7 +9,7 @@ namespace {
 
 // Threads and waves spread over the inner level of the batch only.
 SmallLaunch with_longer_level_inside(const Launch& given) {
-  SmallLaunch small{given};
+  SmallLaunch small{.launch = given};
   Launch& launch = small.launch;
   if (launch.batch.outer > launch.batch.inner) {
     const auto swap_levels = [](Matrix& it) { std::swap(it.outer_stride, it.inner_stride); };
@@ -27,6 +27,15 @@ void count_items(SmallLaunch& small, const Tile& tile, int matrices) {
   launch.tiles_n = ceil_div(launch.n, tile.block_n * small.columns);
   small.chunks = ceil_div(launch.batch.inner, matrices);
   small.items = launch.batch.outer * small.chunks * launch.tiles_m * launch.tiles_n;
+}
+
+// To the operands' type, with no bias.
+bool rounds_in_runs(const Launch& launch, int run) {
+  const Epilogue& epilogue = launch.epilogue;
+  const bool has_whole_runs =
+      run == 1 || (launch.rounding_run > 0 && launch.rounding_run % run == 0);
+  return only_rounds(epilogue) && !epilogue.inputs[slot::kBias].data &&
+         epilogue.outputs[slot::kD].type == launch.a.type && has_whole_runs;
 }
 
 }  // namespace
@@ -53,20 +62,15 @@ void launch_by_threads(const Tile& tile, const KernelHandle*, const Launch& laun
   small.rows = fit(ceil_div(launch.m, tile.block_m), tile.threads / small.columns);
   small.matrices = tile.threads / (small.columns * small.rows);
   count_items(small, tile, tile.matrices_at_once * small.matrices);
-
-  const Epilogue& epilogue = launch.epilogue;
-  const bool has_whole_runs =
-      tile.block_n == 1 || (launch.rounding_run > 0 && launch.rounding_run % tile.block_n == 0);
-  const bool rounds = only_rounds(epilogue) && !epilogue.inputs[slot::kBias].data &&
-                      epilogue.outputs[slot::kD].type == launch.a.type && has_whole_runs;
-  start(tile.kernel(rounds), {small.items}, stream, &small);
+  start(tile.kernel(rounds_in_runs(launch, tile.block_n)), {small.items}, stream, &small);
 }
 
 void launch_by_waves(const Tile& tile, const KernelHandle*, const Launch& launch,
                      const Stream& stream) {
   SmallLaunch small = with_longer_level_inside(launch);
   count_items(small, tile, 1);
-  start(tile.kernel(0), {ceil_div(small.items, tile.matrices_at_once)}, stream, &small);
+  const bool rounds = rounds_in_runs(launch, 16 / size_of(launch.a.type));
+  start(tile.kernel(rounds), {ceil_div(small.items, tile.matrices_at_once)}, stream, &small);
 }
 
 }  // namespace tilegemm::detail

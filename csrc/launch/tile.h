@@ -38,7 +38,7 @@ struct Tile {
   bool loads_pairs;
   bool realigns;
   bool mixes_float8;
-  bool splits_a_itself;
+  bool reads_a_itself;
   bool takes_groups;
   bool splits_k;
   bool persistent;
@@ -48,6 +48,7 @@ struct Tile {
   int fused_products;
   int reduced_rows;
   bool takes_block_scales;
+  bool quantizes_results;
 
   Launcher* launch;
   const KernelHandle& (*kernel)(int variant);

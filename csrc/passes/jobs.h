@@ -10,13 +10,6 @@ namespace tilegemm::detail {
 inline constexpr int kScaleBlockBits = 7;
 static_assert(1 << kScaleBlockBits == kScaleBlock);
 
-// A block's scale is its largest finite magnitude, or this if that is less, over the type's largest
-// value. Its elements are multiplied by the scale's reciprocal, and both are normal numbers.
-inline constexpr float kLeastBlockMagnitude = 0x1p-110f;
-constexpr float largest_float8(DType type) {
-  return type == DType::kFloat8E4M3 ? 448 : type == DType::kFloat8E4M3Fnuz ? 240 : 57344;
-}
-
 // Float8 values, lines by K and contiguous along K, and their scales.
 struct QuantizedForm {
   Matrix values;  // Without data, the form is not wanted.
@@ -30,6 +23,10 @@ struct Quantize {
   int64_t columns = 0;
   Batch batch;
   QuantizedForm rows_form, columns_form;
+  // For an e4m3 source: a power of two for each 1 x 128. Then only a columns_form with blocks of
+  // 128 x 128 is made. Its scales are powers of two as well, so no value is rounded again, unless
+  // it becomes subnormal.
+  Matrix source_scales;
 };
 
 // Copies each token to the rows of the experts that it chose, or `collects` the sum of those rows.

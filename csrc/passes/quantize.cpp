@@ -9,11 +9,6 @@
 #include "launch/built_kernel.h"
 #include "passes/passes.h"
 
-#if defined(TILEGEMM_NVIDIA_CODE) && __CUDA_ARCH__ >= 890
-#include "cuda/arch/float8.h"
-#define TILEGEMM_HAS_E4M3_CVT
-#endif
-
 namespace tilegemm::detail {
 namespace {
 
@@ -22,32 +17,21 @@ constexpr int kSide = 8, kSquares = kScaleBlock / kSide;
 struct QuantizeParams {
   Quantize job;
   Divisor blocks_across, blocks_down, inner;
-  float largest;  // Of the float8 type.
+  float largest;  // What a block's maximum is divided by, to make its scale.
 };
-
-template <class Float8>
-TILEGEMM_DEVICE Array<Float8, kSide> encode(const Array<float, kSide>& values) {
-#if defined(TILEGEMM_HAS_E4M3_CVT)
-  if constexpr (std::is_same_v<Float8, Float8E4M3>) {
-    Array<uint16_t, kSide / 2> pairs;
-    TILEGEMM_UNROLL
-    for (int i = 0; i < kSide / 2; ++i)
-      pairs[i] = arch::floats_to_e4m3_pair(values[2 * i], values[2 * i + 1]);
-    return bit_cast<Array<Float8, kSide>>(pairs);
-  }
-#endif
-  return convert_each<Float8>(values);
-}
 
 // Stored is the source's own type, or AllTypes for one that may also have bits and a transform.
 template <class Stored, class Float8>
 struct QuantizeKernel {
   static constexpr bool kIsPlain = !std::is_same_v<Stored, AllTypes>;
+  static constexpr bool kIsScaled = std::is_same_v<Stored, Float8E4M3>;
   using Held = std::conditional_t<kIsPlain, Stored, float>;
-  using Square = Array<Held, kSide>[kSide];
+  using Row = Array<Held, kSide>;
+  using Words = Array<uint32_t, sizeof(Row) / 4>;  // Or each element would take a register.
+  using Square = Words[kSide];
 
   static constexpr int kThreads = kSquares * kSquares;
-  static constexpr int kMinBlocks = kIsPlain ? 2 : 1;
+  static constexpr int kMinBlocks = kIsPlain ? (sizeof(Held) < 4 ? 3 : 2) : 1;
   static constexpr bool kOnTarget = true;
 
   // The largest finite magnitudes, of the rows and then of the columns.
@@ -68,14 +52,39 @@ struct QuantizeKernel {
     const Place place = place_of_thread(params);
     Square square;
     read(job, place.corner, square);
+    if constexpr (kIsScaled) return transpose(params, place, square, shared);
 
     if (job.rows_form.values.data) measure<false>(job.rows_form, place, square, shared);
     if (job.columns_form.values.data) measure<true>(job.columns_form, place, square, shared);
     arch::sync_block();
     find_factor(params, place, shared);
     arch::sync_block();
-    if (job.rows_form.values.data) write<false>(params, place, square, shared);
-    if (job.columns_form.values.data) write<true>(params, place, square, shared);
+    if (job.rows_form.values.data) scale_and_write<false>(job, place, square, shared);
+    if (job.columns_form.values.data) scale_and_write<true>(job, place, square, shared);
+  }
+
+  // The largest scale of a block's rows serves them all.
+  static TILEGEMM_DEVICE void transpose(const QuantizeParams& params, const Place& place,
+                                        const Square& square, Shared& shared) {
+    const Quantize& job = params.job;
+    Run<kSide> rows = place.corner;
+    rows.row = smaller(rows.row, job.rows - 1), rows.column /= kScaleBlock, rows.down = true;
+    rows.count = smaller<int64_t>(kSide, job.rows - rows.row);
+    const auto scales = rows.template read<float, float>(job.source_scales);
+    shared.of_squares[1][place.down][place.across] = {{fold<Reducer::kAmax>(scales)}};
+    arch::sync_block();
+    find_factor(params, place, shared);
+    arch::sync_block();
+
+    Array<float, kSide> rescaled[kSide];
+    TILEGEMM_UNROLL
+    for (int row = 0; row < kSide; ++row) {
+      const float factor = scales[row] * shared.factors[1][0].elements[0];
+      rescaled[row] = convert_each<float>(bit_cast<Row>(square[row]));
+      TILEGEMM_UNROLL
+      for (int i = 0; i < kSide; ++i) rescaled[row][i] *= factor;
+    }
+    write<true>(job, place, [&](int line, int i) { return rescaled[i][line]; });
   }
 
   static TILEGEMM_DEVICE Place place_of_thread(const QuantizeParams& params) {
@@ -110,13 +119,9 @@ struct QuantizeKernel {
       // With no branch between them, all the loads are in flight together.
       if (is_whole<Stored>(job.source, run, rows)) [[likely]] {
         const Stored* row = run.first<Stored>(job.source);
-        Vector<uint32_t, kSide * sizeof(Stored) / 4> words[kSide];
         TILEGEMM_UNROLL
         for (int i = 0; i < kSide; ++i, row += job.source.row_stride)
-          words[i] = *reinterpret_cast<const std::remove_reference_t<decltype(words[0])>*>(row);
-        TILEGEMM_UNROLL
-        for (int i = 0; i < kSide; ++i)
-          square[i] = bit_cast<Array<Stored, kSide>>(words[i].elements);
+          square[i] = reinterpret_cast<const Vector<uint32_t, Words::kSize>*>(row)->elements;
         return;
       }
     }
@@ -124,9 +129,9 @@ struct QuantizeKernel {
     for (int i = 0; i < kSide; ++i) {
       run.rows_on = smaller(i, rows - 1);
       if constexpr (kIsPlain) {
-        square[i] = run.template read<Stored, Stored>(job.source);
+        square[i] = bit_cast<Words>(run.template read<Stored, Stored>(job.source));
       } else {
-        square[i] = read_any<float>(job.source, run);
+        square[i] = bit_cast<Words>(read_any<float>(job.source, run));
       }
     }
   }
@@ -134,7 +139,8 @@ struct QuantizeKernel {
   // An infinity becomes NaN, which a maximum passes over and rounding keeps.
   template <bool kByColumn>
   static TILEGEMM_DEVICE float element(const Square& square, int line, int index) {
-    const float value = convert<float>(kByColumn ? square[index][line] : square[line][index]);
+    const Row row = bit_cast<Row>(square[kByColumn ? index : line]);
+    const float value = convert<float>(row[kByColumn ? line : index]);
     return multiply_add(value, 0.f, value);
   }
 
@@ -189,9 +195,16 @@ struct QuantizeKernel {
   }
 
   template <bool kByColumn>
-  static TILEGEMM_DEVICE void write(const QuantizeParams& params, const Place& place,
-                                    const Square& square, const Shared& shared) {
-    const Quantize& job = params.job;
+  static TILEGEMM_DEVICE void scale_and_write(const Quantize& job, const Place& place,
+                                              const Square& square, const Shared& shared) {
+    const auto factors = shared.factors[kByColumn][kByColumn ? place.across : place.down];
+    write<kByColumn>(job, place, [&](int line, int i) {
+      return element<kByColumn>(square, line, i) * factors.elements[line];
+    });
+  }
+
+  template <bool kByColumn, class Scaled>
+  static TILEGEMM_DEVICE void write(const Quantize& job, const Place& place, Scaled scaled) {
     const QuantizedForm& form = kByColumn ? job.columns_form : job.rows_form;
     Run<kSide> run = place.corner;  // In the form's own order.
     if (kByColumn) run.row = place.corner.column, run.column = place.corner.row;
@@ -199,15 +212,13 @@ struct QuantizeKernel {
     run.count = smaller<int64_t>(kSide, (kByColumn ? job.rows : job.columns) - run.column);
     if (lines <= 0 || run.count <= 0) return;
 
-    const auto factors = shared.factors[kByColumn][kByColumn ? place.across : place.down];
     uint64_t rounded[kSide];
     TILEGEMM_UNROLL
     for (int line = 0; line < kSide; ++line) {
       Array<float, kSide> values;
       TILEGEMM_UNROLL
-      for (int i = 0; i < kSide; ++i)
-        values[i] = element<kByColumn>(square, line, i) * factors.elements[line];
-      rounded[line] = bit_cast<uint64_t>(encode<Float8>(values));
+      for (int i = 0; i < kSide; ++i) values[i] = scaled(line, i);
+      rounded[line] = bit_cast<uint64_t>(convert_each<Float8>(values));
     }
     Float8* row = run.first<Float8>(form.values);
     const bool has_whole_rows = is_whole<Float8>(form.values, run, kSide);
@@ -226,30 +237,32 @@ struct QuantizeKernel {
 };
 
 template <class Stored, class Float8>
-void launch_as(const Quantize& job, DType type, const Stream& stream) {
+void launch_as(const Quantize& job, float largest, const Stream& stream) {
   const uint32_t across = ceil_div(job.columns, kScaleBlock),
                  down = ceil_div(job.rows, kScaleBlock);
   launch_kernel<QuantizeKernel<Stored, Float8>>(
       job.batch.count() * down * across, stream,
-      QuantizeParams{job, across, down, uint32_t(job.batch.inner), largest_float8(type)});
+      QuantizeParams{job, across, down, uint32_t(job.batch.inner), largest});
 }
 
 }  // namespace
 
 void launch_quantize(Quantize job, const Stream& stream) {
+  if (job.source_scales.data) return launch_as<Float8E4M3, Float8E4M3>(job, 1, stream);
   if (is_column_major(job.source)) {
     job.source = transposed(job.source);
     std::swap(job.rows, job.columns);
     std::swap(job.rows_form, job.columns_form);
   }
   const DType type = (job.rows_form.values.data ? job.rows_form : job.columns_form).values.type;
-  if (type == DType::kFloat8E5M2) return launch_as<AllTypes, Float8E5M2>(job, type, stream);
-  if (is_fnuz(type)) return launch_as<AllTypes, Float8E4M3Fnuz>(job, type, stream);
+  const float largest = largest_float8(type);
+  if (type == DType::kFloat8E5M2) return launch_as<AllTypes, Float8E5M2>(job, largest, stream);
+  if (is_fnuz(type)) return launch_as<AllTypes, Float8E4M3Fnuz>(job, largest, stream);
   switch (is_resolved(job.source) ? job.source.type : DType::kInt8) {
-    case DType::kBFloat16: return launch_as<BFloat16, Float8E4M3>(job, type, stream);
-    case DType::kFloat16: return launch_as<Half, Float8E4M3>(job, type, stream);
-    case DType::kFloat32: return launch_as<float, Float8E4M3>(job, type, stream);
-    default: return launch_as<AllTypes, Float8E4M3>(job, type, stream);
+    case DType::kBFloat16: return launch_as<BFloat16, Float8E4M3>(job, largest, stream);
+    case DType::kFloat16: return launch_as<Half, Float8E4M3>(job, largest, stream);
+    case DType::kFloat32: return launch_as<float, Float8E4M3>(job, largest, stream);
+    default: return launch_as<AllTypes, Float8E4M3>(job, largest, stream);
   }
 }
 

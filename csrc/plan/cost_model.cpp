@@ -54,16 +54,22 @@ class PortableModel : PlanModel {
     const double reads = (is_fma ? kFmaOperandRead : kMatrixOperandRead) / std::sqrt(values);
     const double math = outputs * tile_.block_k * (1 + reads) / multiply_adds_per_clock();
     const double loads = load(s_.a, plan_.a, tile_.block_m) + load(s_.b, plan_.b, tile_.block_n);
-    const double step = longest((sharing + kFewWavesFactor * 128 / tile_.threads) * (math + loads),
-                                kBlockLatency / std::max(1, tile_.stages - 1));
-    const double value = kBlockValueStore + !only_rounds() * kBlockValueFinish +
+    const double value = (is_fma ? kFmaValueStore : kBlockValueStore) +
+                         !only_rounds() * kBlockValueFinish +
                          s_.d_column_major * (1 + c_bytes_) * kBlockValueTransposed;
-    const double item = steps_ * (is_fma && tile_.stages == 2) * kTwoStageStep + steps_ * step +
-                        kBlockStart +
-                        value * values * (1 + kBlockCrowding * sharing * tile_.threads / 128);
-    return kBlockLaunch +
+    const auto round_of = [&](double blocks) {  // On one multiprocessor.
+      const double step = longest((blocks + kFewWavesFactor * 128 / tile_.threads) * (math + loads),
+                                  kBlockLatency / std::max(1, tile_.stages - 1));
+      return kBlockStart + steps_ * step +
+             (is_fma && tile_.stages == 2) * (steps_ + 1) * kTwoStageStep +
+             value * values * (1 + kBlockCrowding * blocks * tile_.threads / 128);
+    };
+    const double share = clusters_ / device_.multiprocessors - (rounds - 1) * sharing;
+    const double last = std::min<double>(tile_.blocks_per_sm,
+                                         std::ceil(share) + kBlockStacking * std::min(1.0, share));
+    return (is_fma ? kFmaLaunch : kBlockLaunch) +
            longest(
-               rounds * item,
+               (rounds - 1) * round_of(sharing) + round_of(last),
                traffic() * (s_.grouped() ? kBlockGroupFactor : 1) + partial_sectors(run_bytes()),
                cache_traffic((rows + columns) * tile_.block_k * element_bytes(plan_.b)));
   }
@@ -119,7 +125,7 @@ class PortableModel : PlanModel {
       const double work =
           kThreadStart + steps_ * load +
           outputs * (kThreadElementStore + (tile_.block_n * result_bytes_ > 16) * kThreadWideStore +
-                     !is_short * kThreadElementFinish);
+                     !is_short * kThreadElementFinish + s_.d_column_major * kThreadTransposedStore);
       const double chain = steps_ * (kThreadStep + kThreadStepLoad * loads);
       return kSmallLaunch + longest(per_multiprocessor * work, memory,
                                     chain * std::ceil(per_multiprocessor / resident_threads));
@@ -169,7 +175,7 @@ double least_microseconds(const Tile& tile, double tiles, const Signature& s,
     case Family::kSmall:
       return bound(kSmallLaunch,
                    (tile.block_k == 1 ? kThreadElementLoad : kWaveElementLoad) * loads);
-    case Family::kFma: return bound(kBlockLaunch + kBlockStart, outputs / kFmaRate);
+    case Family::kFma: return bound(kFmaLaunch + kBlockStart, outputs / kFmaRate);
     default: return bound(kBlockLaunch + kBlockStart, instructions * outputs / kMatrixRate);
   }
 }

@@ -37,7 +37,7 @@ class PlanModel {
     const Slice& slice = plan.slice;
     // To the main loop, a pair is one product of twice the width.
     m_ = slice.m, n_ = slice.n * plan.products(), k_ = slice.k;
-    outputs_ = double(s_.outputs) / plan.products(),
+    outputs_ = double(s_.outputs + (plan.mirrored == Mirrored::kStores)) / plan.products(),
     c_bytes_ = double(s_.c_bytes) / plan.products();
     matrices_ = double(slice.outer) * slice.inner;
     double tiles_m = ceil_div(slice.m, tile_.block_m * choice_.cluster_m);
@@ -114,7 +114,7 @@ class PlanModel {
       const double bytes = elements(operand, extent) *
                            (has_all_groups ? s_.groups / used_groups_ : 1) *
                            (size_of(operand.type) + element_bytes(feed));
-      if (plan_.quantizes()) return kPassLaunch / 2 + memory(bytes, kQuantizeShare);
+      if (plan_.quantizes()) return kQuantizeLaunch + memory(bytes, kQuantizeShare);
       const bool only_moves = operand.major == feed.major && operand.resolved &&
                               (operand.type == feed.type || feed.planes > 1);
       return memory(bytes, kPackShare) * (only_moves ? 1 : kSlowPackFactor);
@@ -133,7 +133,7 @@ class PlanModel {
   }
 
   double mirror() const {
-    if (plan_.mirrored == Mirrored::kNothing) return 0;
+    if (!plan_.has_mirror_pass()) return 0;
     const bool of_sums = plan_.mirrored == Mirrored::kSums;
     const double bytes = double(s_.outer) * s_.inner * s_.m * s_.n *
                          (of_sums ? result_bytes_ : size_of(s_.d_type) * outputs_);

@@ -131,7 +131,8 @@ class WgmmaModel : PlanModel {
       value += kValueUnaligned + kUnalignedRun * 2 * result_bytes_ / run_bytes();
     }
     if (!plan_.reduces) {
-      value = value * outputs_ + (s_.has_bias + s_.has_scales) * kValueBias + value_of_c();
+      value = value * outputs_ + (s_.has_bias + s_.has_scales) * kValueBias + value_of_c() +
+              (plan_.mirrored == Mirrored::kStores && !tile_.pingpong) * kValueMirrored;
     }
     const double cluster_sum =
         kClusterSum + kClusterRank * choice_.cluster_k +
@@ -140,6 +141,14 @@ class WgmmaModel : PlanModel {
            (has_terms() || result_bytes_ == 4 || !has_aligned_stores()) * kFormulaStart +
            values * value * (1 + kEpilogueCrowding * (consumers - 1)) +
            (choice_.cluster_k > 1) * cluster_sum;
+  }
+
+  // Blocks that are in step all store at once, and then memory sets the pace of a large result.
+  double burst() const {
+    const double bytes = result_bytes_ * outputs_ + c_bytes_;
+    const double uncached = std::max(0.0, 1 - device_.l2_bytes / (matrices_ * m_ * n_ * bytes));
+    const double stored = device_.multiprocessors * tile_.block_m * tile_.block_n * result_bytes_;
+    return tile_.pingpong || result_bytes_ < 4 ? 0 : kBurstFactor * uncached * memory(stored, 1);
   }
 
   double multiply() const {
@@ -161,10 +170,15 @@ class WgmmaModel : PlanModel {
     const double scaling = plan_.b.scaling == Scaling::kByLine ? kColumnScalesFactor
                            : scales                            ? kScalesFactor
                                                                : 1;
+    // While one consumer adds up, the others keep the tensor cores busy.
+    const double promotion = tile_.math == Math::kSplit ? kSplitPromotionFactor
+                             : consumers > 2 && !scales ? kCoveredPromotionFactor
+                                                        : kPromotionFactor;
     const double math = scaling * kMathFactor * wgmma_clocks(tile_) * instructions *
-                        (promotes ? kPromotionFactor : 1 + drag) *
-                        (tile_.pingpong ? kPingpongFactor : 1) *
-                        (tile_.block_m == 64 ? kLoneFactor : 1);
+                            (promotes ? promotion : 1 + drag) *
+                            (tile_.pingpong ? kPingpongFactor : 1) *
+                            (tile_.block_m == 64 ? kLoneFactor : 1) +
+                        (tile_.math == Math::kSplit) * kSplitStep;
 
     const Lines a = lines(plan_.a, m_, tile_.block_m, choice_.cluster_n);
     const Lines b = lines(plan_.b, n_, tile_.block_n, choice_.cluster_m);
@@ -195,7 +209,7 @@ class WgmmaModel : PlanModel {
             ? hiding * longest(loop + kPingpongCrowding * (epilogue - wgmma_activation(1)),
                                (loop + epilogue) / 2, activations)
         : sharing >= 2 ? longest(loop, loop / 2 + epilogue)
-                       : loop + epilogue;
+                       : loop + epilogue + burst();
     const double launch = kHopperLaunch + (filled > 0.5) * kExposedStart +
                           (strays > 0) * kStrayLaunch + choice_.placed * kPlacedLaunch +
                           kClusterBlockLaunch * (cluster - 1) * filled;

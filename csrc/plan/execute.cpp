@@ -88,6 +88,8 @@ class Execution {
     if (at.m == at.n) launch.triangle = plan_.triangle(launch.m);
     if (!plan_.reduces) {
       if (program_) program_->direct_reductions(launch);
+      if (Matrix* outputs = launch.epilogue.outputs; plan_.mirrored == Mirrored::kStores)
+        outputs[slot::kPreActivation] = transposed(outputs[slot::kD]);
       return multiply(launch);
     }
 
@@ -119,23 +121,24 @@ class Execution {
                   std::min(size.inner, problem_.batch.inner - at.inner)},
         .a = moved(problem_.a, at, at.m, at.k),
         .b = moved(product == 0 ? problem_.b : second, at, at.k, at.n),
-        .second_b = plan_.reduces ? nullptr : moved(second, at, at.k, at.n).data,
         .a_major = plan_.a.major,
         .b_major = plan_.b.major,
         .a_strays = plan_.a.strays,
         .b_strays = plan_.b.strays,
         .a_padded = plan_.a.packed && !plan_.quantizes(),
         .b_padded = plan_.b.packed && !plan_.quantizes(),
-        .groups = problem_.groups,
         .split_depth = plan_.split_depth,
-        .a_plane_stride = plan_.a.planes > 1 ? plan_.scratch.a.plane_stride : 0,
-        .b_plane_stride = plan_.b.planes > 1 ? plan_.scratch.b.plane_stride : 0,
-        .a_flags = flags(plan_.scratch.a_flags, problem_.a),
         .cluster_m = plan_.choice.cluster_m,
         .cluster_n = plan_.choice.cluster_n,
         .cluster_k = plan_.choice.cluster_k,
         .placed = plan_.choice.placed,
+        .groups = problem_.groups,
         .epilogue = problem_.epilogue,
+        .second_b = plan_.reduces ? nullptr : moved(second, at, at.k, at.n).data,
+        .a_plane_stride = plan_.a.planes > 1 ? plan_.scratch.a.plane_stride : 0,
+        .b_plane_stride = plan_.b.planes > 1 ? plan_.scratch.b.plane_stride : 0,
+        .a_flags = flags(plan_.scratch.a_flags, problem_.a),
+        .result_scales = problem_.result_scales,
     };
     launch.a_scales = moved(problem_.a_scales, at, at.m);
     launch.b_scales = moved(product == 0 ? problem_.b_scales : second_scales, at, at.n);

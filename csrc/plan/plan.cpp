@@ -36,12 +36,14 @@ Feed feed_of(const OperandSignature& operand, const Signature& signature, const 
             .scaling = is_a ? Scaling::kByLine : Scaling::kByBlock};
   }
   if (is_float8(type)) type = operand.type;
-  const bool splits = tile.math == Math::kSplit && !(is_a && tile.splits_a_itself);
+  const bool in_registers = is_a && tile.reads_a_itself;
+  const bool splits = tile.math == Math::kSplit && !in_registers;
   if (splits) type = DType::kBFloat16;
 
   // The parts of a complex a lie side by side along K, and b is always packed to spread them out.
   const bool is_in_parts = is_complex(signature.type) && !is_complex(type);
-  Major major = tile.k_major_only || (is_in_parts && is_a) ? Major::kK : operand.major;
+  Major major =
+      (tile.k_major_only && !in_registers) || (is_in_parts && is_a) ? Major::kK : operand.major;
   // A group starts anywhere, so the axis that groups cut can't be the contiguous one.
   if (!tile.takes_any_strides) {
     if (signature.group_axis == Groups::Axis::kDepth) major = Major::kMN;
@@ -240,6 +242,7 @@ bool fit_slices(Plan& plan, int64_t limit, const Device& device) {
 // tile, so batch invariance leaves that to the finish kernel.
 bool fuses(const Signature& s, const Tile& tile) {
   const ProgramSignature& program = s.program;
+  if (s.quantizes_results) return tile.quantizes_results && program.products == 1;
   return program.products == 0 || (program.products <= tile.fused_products &&
                                    !(s.batch_invariant && program.row_reductions));
 }
@@ -262,6 +265,14 @@ Mirrored what_to_mirror(const Signature& s) {
 bool stores_parts(const Signature& s) {
   return s.d_aligned && !s.d_column_major && !s.c_bytes && !s.has_bias && !s.has_scales &&
          !s.has_alpha && s.activation == Transform::kNone && s.outputs == 1;
+}
+
+// Tiles on the diagonal then store some results twice, so the two must have the same bits. Only a
+// persistent tile stores columns as fast as rows.
+bool can_store_twice(const Plan& plan) {
+  const Signature& s = plan.signature;
+  return plan.choice.tile->persistent && sums_symmetrically(s, plan.choice) && !plan.reduces &&
+         plan.slices == 1 && s.d_aligned && s.outputs == 1 && s.activation == Transform::kNone;
 }
 
 std::optional<Plan> plan_with(Mirrored mirrored, const Signature& original, Choice choice,
@@ -291,6 +302,7 @@ std::optional<Plan> plan_with(Mirrored mirrored, const Signature& original, Choi
   }
   plan.choice.splits = std::max<int64_t>(1, ceil_div(s.k, plan.split_depth));
   if (choice.cluster_k > 1) plan.choice.cluster_k = plan.choice.splits;
+  if (mirrored == Mirrored::kResults && can_store_twice(plan)) plan.mirrored = Mirrored::kStores;
   plan.microseconds = predict_microseconds(plan, device);
   return plan;
 }
@@ -319,6 +331,8 @@ ItemOrder order_in_patches(const Launch& launch, const Tile& tile) {
 
 // A smaller matrix may be of use to the next kernel, so it keeps its claim on the cache.
 void mark_streams(Launch& launch, const Device& device) {
+  const double results = double(launch.m) * launch.n * launch.batch.count();
+  launch.streams_outputs = results * size_of(launch.epilogue.outputs[0].type) > 2 * device.l2_bytes;
   if (launch.groups.axis != Groups::Axis::kNone) return;
   const auto is_large = [&](const Matrix& matrix, double rows, double columns) {
     const bool repeats = (launch.batch.outer > 1 && matrix.outer_stride == 0) ||

@@ -75,6 +75,7 @@ struct Scratch {
 // those above the diagonal are not multiplied.
 enum class Mirrored : uint8_t {
   kNothing,
+  kStores,   // By the kernel, whose second output is the first one's transpose.
   kResults,  // At the very end.
   kSums,     // Before an epilogue that need not be symmetric.
 };
@@ -102,6 +103,9 @@ struct Plan {
   int products() const { return reduces ? 1 : std::max<int>(1, signature.program.products); }
   const Tile& program_tile() const { return reduces ? kFinishTile : *choice.tile; }
   bool quantizes() const { return detail::quantizes(signature, *choice.tile); }
+  bool has_mirror_pass() const {
+    return mirrored == Mirrored::kResults || mirrored == Mirrored::kSums;
+  }
   // Planes of partial sums for each product. Slices of K hand their sum on in one more, and a slice
   // below the diagonal has its transpose in the second.
   int64_t partial_planes() const {

@@ -35,6 +35,7 @@ struct Problem {
   // Null for gemm's formula. A reduction's output broadcasts along the reduced axis.
   const ProgramHandle* program = nullptr;
   Epilogue epilogue;
+  Matrix result_scales;  // See Launch. The call is then one matrix, of whole blocks.
   Groups groups;
   Precision precision = Precision::kFull;
   bool batch_invariant = false;

@@ -19,6 +19,7 @@ Batch results_of(Reduction reduction, const Batch& batch, const Groups& groups) 
 const KernelHandle& kernel_of(const Problem& problem, const Plan& plan, const Device& device,
                               int index) {
   if (!problem.program->compile) return activation_gradient_kernel(problem.epilogue, problem.n);
+  if (problem.result_scales.data && (plan.reduces || plan.slices > 1)) throw NoKernel();
   return compiled_kernel(*problem.program, kernel_variant(problem, plan, device),
                          plan.program_tile().threads, index);
 }

@@ -97,6 +97,7 @@ void describe_program(Signature& s, const Problem& problem) {
   s.program = {.is_present = true, .products = uint8_t(program.products), .cost = program.cost};
   s.d_type = DType::kBFloat16;
   s.usual_epilogue = s.d_aligned = true;
+  s.quantizes_results = problem.result_scales.data;
   for (int slot = 0; slot < kOutputSlots; ++slot) {
     const Matrix& output = problem.epilogue.outputs[slot];
     if (!output.data) continue;
@@ -189,7 +190,8 @@ std::string to_key(const Signature& s) {
           ? ""
           : " program=" + to_string(s.program.products) + number(",cost=", s.program.cost) +
                 number(",outputs=", s.outputs) + number(",rows=", s.program.row_reductions) +
-                number(",columns=", s.program.column_reductions);
+                number(",columns=", s.program.column_reductions) +
+                flag(",quantized", s.quantizes_results);
   return to_string(s.outer) + "x" + to_string(s.inner) + " of " + to_string(s.m) + "x" +
          to_string(s.n) + "x" + to_string(s.k) + " " + name_of(s.type) + " a=" + to_key(s.a) +
          " b=" + to_key(s.b) + " d=" + name_of(s.d_type) + flag(",columns", s.d_column_major) +

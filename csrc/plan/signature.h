@@ -74,7 +74,8 @@ struct Signature {
   bool has_alpha;
   Transform activation;
   Gram gram;  // kNo under batch_invariant.
-  uint8_t unused[5];
+  bool quantizes_results;
+  uint8_t unused[4];
   ProgramSignature program;
 
   bool operator==(const Signature&) const = default;

@@ -52,8 +52,8 @@ double host_time_saved(const Plan& plan) {
   // Except in bfloat16, PyTorch waits for the groups' ends, and then makes a call for each.
   if (s.grouped() && s.type != DType::kBFloat16) return 20.0 * (1 + s.groups);
   const bool splits = plan.choice.tile->math == Math::kSplit;
-  const int passes = (plan.a.packed || plan.b.packed) + (plan.mirrored != Mirrored::kNothing) +
-                     s.grouped() + plan.reduces + 2 * splits;
+  const int passes = (plan.a.packed || plan.b.packed) + plan.has_mirror_pass() + s.grouped() +
+                     plan.reduces + 2 * splits;
   return 6 - 4.0 * (plan.slices * (1 + passes) - 1);
 }
 

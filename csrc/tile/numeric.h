@@ -245,6 +245,22 @@ TILEGEMM_HOST_DEVICE Array<To, N> convert_each(const Array<From, N>& from) {
     TILEGEMM_UNROLL
     for (int i = 0; i < N / 2; ++i) pairs[i] = convert_pair<To>(from[2 * i], from[2 * i + 1]);
     return tilegemm::bit_cast<Array<To, N>>(pairs);
+#if defined(TILEGEMM_NVIDIA_CODE) && __CUDA_ARCH__ >= 890
+  } else if constexpr (std::is_same_v<From, float> && std::is_same_v<To, Float8E4M3> &&
+                       N % 2 == 0) {
+    Array<uint16_t, N / 2> pairs;
+    TILEGEMM_UNROLL
+    for (int i = 0; i < N / 2; ++i)
+      pairs[i] = arch::floats_to_e4m3_pair(from[2 * i], from[2 * i + 1]);
+    return tilegemm::bit_cast<Array<To, N>>(pairs);
+  } else if constexpr (std::is_same_v<From, Float8E4M3> && std::is_same_v<To, float> &&
+                       N % 2 == 0) {
+    const auto pairs = tilegemm::bit_cast<Array<uint16_t, N / 2>>(from);
+    Array<uint32_t, N / 2> halves;
+    TILEGEMM_UNROLL
+    for (int i = 0; i < N / 2; ++i) halves[i] = arch::e4m3_pair_to_half_pair(pairs[i]);
+    return convert_each<To>(tilegemm::bit_cast<Array<Half, N>>(halves));
+#endif
   } else {
     Array<To, N> to;
     TILEGEMM_UNROLL

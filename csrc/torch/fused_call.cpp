@@ -122,12 +122,24 @@ Outline check(const FusedCall& fused) {
   return outline;
 }
 
-void check_outputs(const FusedCall& fused, const Outline& outline, const Tensors& outputs) {
+void check_outputs(const FusedCall& fused, const Outline& outline, const Tensors& outputs,
+                   const Tensor& scales) {
   const Call& call = fused.product;
+  const size_t quantized = scales.defined() ? scales.size(0) : 0;
+  if (scales.defined()) {
+    const auto is_plain = [](const Tensor& it) { return it.dim() == 2 && it.is_contiguous(); };
+    TILEGEMM_REQUIRE(quantized > 0 && quantized <= outputs.size() && !call.grouped() &&
+                         scales.scalar_type() == at::kFloat &&
+                         std::ranges::all_of(outputs, is_plain),
+                     "quantised outputs need float32 scales, contiguous matrices and no groups");
+    check_place(fused, {"scales", scales});
+    check_shape(call, {"scales", scales},
+                {scales.sym_size(0), outline.shape[0], count_scale_blocks(outline.shape[1])});
+  }
   TILEGEMM_REQUIRE(outputs.size() == fused.program.results.size(), "each result needs an output");
   for (size_t i = 0; i < outputs.size(); ++i) {
     const NamedTensor output{"the output", outputs[i]};
-    const ScalarType type = fused.program.results[i].type;
+    const ScalarType type = i < quantized ? at::kFloat8_e4m3fn : fused.program.results[i].type;
     check_place(fused, output);
     check_shape(call, output, result_shape(fused, outline, i));
     TILEGEMM_REQUIRE(outputs[i].scalar_type() == type, "the output is ",
@@ -183,7 +195,7 @@ ScalarType written_type(const FusedCall& call, size_t index) {
 }
 
 LoweredProgram::LoweredProgram(const FusedCall& call, const Outline& outline,
-                               const Tensors& outputs, bool fills_rest)
+                               const Tensors& outputs, bool fills_rest, const Tensor& scales)
     : product_(call.product),
       second_b_(call.second_b),
       second_b_scale_(materialized(call.second_b_scale)) {
@@ -225,6 +237,10 @@ LoweredProgram::LoweredProgram(const FusedCall& call, const Outline& outline,
     const auto& [type, reduction, keeps] = call.program.results[i];
     const Axes axes{keeps || !reduction.reduces_columns(), keeps || !reduction.reduces_rows()};
     fill(epilogue.outputs[i], outputs[i], axes, reduction.reduces_columns());
+  }
+  if (scales.defined()) {
+    problem_.result_scales = matrix_of(scales, DType::kFloat32, {});
+    problem_.result_scales.inner_stride = scales.stride(0);
   }
   for (size_t i = 0; i < call.numbers.size(); ++i) {
     const at::Scalar number = call.numbers[i].toScalar();

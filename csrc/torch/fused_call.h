@@ -35,7 +35,8 @@ struct FusedCall {
 Outline check(const FusedCall& call);
 
 // For outputs that the caller brings. The second needs addresses.
-void check_outputs(const FusedCall& call, const Outline& outline, const Tensors& outputs);
+void check_outputs(const FusedCall& call, const Outline& outline, const Tensors& outputs,
+                   const Tensor& scales = {});
 void check_output_memory(const FusedCall& call, const Tensors& outputs);
 
 at::SymDimVector result_shape(const FusedCall& call, const Outline& outline, size_t result);
@@ -45,9 +46,10 @@ ScalarType written_type(const FusedCall& call, size_t result);
 
 class LoweredProgram : public BatchedProblem {
  public:
-  // The product must not be empty. The outputs have their written types.
+  // The product must not be empty. The outputs have their written types, or the first few are
+  // e4m3, and `scales` has a matrix for each of those.
   LoweredProgram(const FusedCall& call, const Outline& outline, const Tensors& outputs,
-                 bool fills_rest);
+                 bool fills_rest, const Tensor& scales = {});
 
  private:
   // The call's own tensors, or copies that the back end can read.

@@ -17,6 +17,12 @@ const c10::IValue* arguments_on(const Stack& stack, int trailing = 0) {
   return stack.data() + stack.size() - FusedCall::kArguments - trailing;
 }
 
+Tensors tensors_of(const c10::IValue& list) {
+  Tensors tensors;
+  for (const c10::IValue& element : list.toListRef()) tensors.push_back(element.toTensor());
+  return tensors;
+}
+
 Tensors new_results(const FusedCall& call, const Outline& outline, at::Device device) {
   Tensors results;
   for (size_t i = 0; i < call.program.results.size(); ++i) {
@@ -43,19 +49,21 @@ Provider provider_for(const FusedCall& call, const Outline& outline) {
   return is_empty ? Provider{} : provider;
 }
 
+bool try_run(const Provider& provider, const FusedCall& call, LoweredProgram&& lowered) {
+  try {
+    reporting_refusals([&] { lowered.run(*provider.backend, call.device(), provider.index); });
+  } catch (const NoKernel&) {
+    return false;
+  }
+  return true;
+}
+
 bool try_fused(const FusedCall& call, const Outline& outline, const Tensors& results,
                bool fills_rest) {
   const Provider provider = provider_for(call, outline);
   if (!provider.backend) return false;
   const Tensors written = in_written_types(call, results);
-  try {
-    reporting_refusals([&] {
-      LoweredProgram(call, outline, written, fills_rest)
-          .run(*provider.backend, call.device(), provider.index);
-    });
-  } catch (const NoKernel&) {
-    return false;
-  }
+  if (!try_run(provider, call, LoweredProgram(call, outline, written, fills_rest))) return false;
   for (size_t i = 0; i < results.size(); ++i) {
     if (!written[i].is_same(results[i])) results[i].copy_(written[i]);
   }
@@ -101,8 +109,7 @@ void fused_into_kernel(const c10::OperatorHandle&, Stack* stack) {
   const c10::IValue* arguments = arguments_on(*stack, 1);
   const FusedCall call(arguments);
   const Outline outline = check(call);
-  Tensors results;
-  for (const c10::IValue& output : arguments[-1].toListRef()) results.push_back(output.toTensor());
+  const Tensors results = tensors_of(arguments[-1]);
   check_outputs(call, outline, results);
   if constexpr (!kMeta) {
     check_output_memory(call, results);
@@ -115,6 +122,21 @@ void fused_into_kernel(const c10::OperatorHandle&, Stack* stack) {
       run_unfused(call, arguments, results, fills_rest);
   }
   torch::jit::drop(stack, FusedCall::kArguments + 2);
+}
+
+void quantized_kernel(const c10::OperatorHandle&, Stack* stack) {
+  const c10::IValue* arguments = arguments_on(*stack);
+  const FusedCall call(arguments);
+  const Outline outline = check(call);
+  const Tensors results = tensors_of(arguments[-2]);
+  const Tensor& scales = arguments[-1].toTensor();
+  check_outputs(call, outline, results, scales);
+  check_output_memory(call, results);
+  const Provider provider = provider_for(call, outline);
+  const bool ran = provider.backend && results[0].size(1) % kScaleBlock == 0 &&
+                   try_run(provider, call, LoweredProgram(call, outline, results, true, scales));
+  torch::jit::drop(stack, FusedCall::kArguments + 2);
+  stack->emplace_back(ran);
 }
 
 void explain_fused_kernel(const c10::OperatorHandle&, Stack* stack) {
@@ -168,6 +190,12 @@ TORCH_LIBRARY_FRAGMENT(tilegemm, library) {
   // A full output may be the very same view as a full input.
   library.def("_fused_gemm_into(Tensor(a!)[] outputs, " TILEGEMM_FUSED_ARGUMENTS
               ", bool fills_rest=True) -> ()");
+  // The first few outputs are e4m3, and `scales` gets a matrix for each, with blocks of 1 x 128.
+  // It does nothing, and returns false, unless the product's own kernel can do that.
+  library.def(
+      "_fused_gemm_quantized(Tensor(a!)[] outputs, Tensor(b!) scales, " TILEGEMM_FUSED_ARGUMENTS
+      ") -> bool",
+      torch::CppFunction::makeFromBoxedFunction<quantized_kernel>());
   library.def("_explain_fused(" TILEGEMM_FUSED_ARGUMENTS ") -> Any[]",
               torch::CppFunction::makeFromBoxedFunction<explain_fused_kernel>());
   // These two are implemented in Python.

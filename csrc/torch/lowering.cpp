@@ -99,7 +99,7 @@ LoweredCall::LoweredCall(const Call& call, const Outline& outline, const Outputs
 
   const Axes result{call.a.dim() > 1, call.b.dim() > 1};
   const bool integer_result = outline.result_type == at::kInt;
-  auto& [activation, results, numbers, inputs] = problem_.epilogue;
+  auto& [activation, results, inputs, numbers] = problem_.epilogue;
   activation = call.activation;
   results[slot::kD] = describe(outputs.d, result);
   results[slot::kPreActivation] = describe(outputs.pre_activation, result);

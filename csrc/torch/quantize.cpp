@@ -27,7 +27,9 @@ struct QuantizedRows {
     values = at::empty_symint(sizes, x.options().dtype(type)).narrow_symint(-1, 0, length);
     sizes.back() = count_scale_blocks(length);
     if (sharing > 1) sizes.end()[-2] = count_scale_blocks(sizes.end()[-2]);
-    scales = at::empty_symint(sizes, x.options().dtype(at::kFloat));
+    // A kernel reads the scales of many rows at once, for one block of K.
+    std::swap(sizes.back(), sizes.end()[-2]);
+    scales = at::empty_symint(sizes, x.options().dtype(at::kFloat)).mT();
   }
 
   // Of a tensor whose batch dimensions can be taken as one.
@@ -104,6 +106,24 @@ std::vector<Tensor> quantize(const Tensor& given, int64_t sharing_rows, int64_t 
   return results;
 }
 
+std::vector<Tensor> transpose_quantized(const Tensor& values, const Tensor& scales) {
+  const auto [backend, index] = provider_of(values.device());
+  TORCH_CHECK(backend && values.dim() == 2 && values.numel() > 0 &&
+                  values.scalar_type() == at::kFloat8_e4m3fn &&
+                  scales.scalar_type() == at::kFloat && scales.device() == values.device() &&
+                  scales.sizes().equals({values.size(0), ceil_div(values.size(1), kScaleBlock)}),
+              "tilegemm: _transpose_quantized takes only what _fused_gemm_quantized returns");
+  const QuantizedRows by_columns(values.mT(), kScaleBlock, values.scalar_type());
+  LaunchScope scope(values.device(), index);
+  backend->quantize({.source = QuantizedRows::describe(values),
+                     .rows = values.size(0),
+                     .columns = values.size(1),
+                     .columns_form = by_columns.form(),
+                     .source_scales = QuantizedRows::describe(scales)},
+                    scope.stream());
+  return {by_columns.values.mT(), by_columns.scales.mT()};
+}
+
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(tilegemm, library) {
@@ -111,6 +131,9 @@ TORCH_LIBRARY_FRAGMENT(tilegemm, library) {
   // blocks of 128 x `columns`. A 0 leaves that pair out.
   library.def("_quantize(Tensor x, int rows, int columns, ScalarType dtype) -> Tensor[]",
               {at::Tag::pt2_compliant_tag});
+  // From blocks of 1 x 128, whose scales are powers of two, to column-major ones of 128 x 128.
+  library.def("_transpose_quantized(Tensor values, Tensor scales) -> Tensor[]",
+              transpose_quantized);
 }
 
 TORCH_LIBRARY_IMPL(tilegemm, CPU, library) { library.impl("_quantize", quantize<false>); }

@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from offline import COST_MODEL, build_planner, planning_for
+from offline import CARDS, COST_MODEL, build_planner, planning_for
 from scipy.optimize import least_squares
 
 import torch_tilegemm
@@ -37,10 +37,11 @@ namespace tilegemm::detail {
 static std::vector<Plan> plans;
 double predict_microseconds(const Plan& plan, const Device&) { return plans.push_back(plan), 0; }
 extern "C" __attribute__((visibility("default")))
-long predict(const double* values, double* times) {
+int recorded() { return plans.size(); }
+extern "C" __attribute__((visibility("default")))
+void predict(const double* values, double* times) {
   std::copy_n(values, std::size(constants), constants);
   for (const Plan& plan : plans) *times++ = fitted_microseconds(plan, query_device(0));
-  return plans.size();
 }
 }
 """
@@ -75,20 +76,21 @@ def probe_source(names: Sequence[str]) -> str:
 
 def predictor(library: Path, timings: Sequence[Timed]) -> Callable[[Vector], list[Vector]]:
     """Has the library record each timed plan, so that it can predict them all in one call."""
+    probe, starts = ctypes.CDLL(str(library)), [0]
     for timed in timings:
         workload = Workload(timed.shape, torch.device("meta"))
         arguments = workload.gemm_arguments(workload.blank_inputs())
         set_tuned("cpu", "", "", False)  # Empties the cache: layouts of a vector share plans.
         for plan in timed.plans:
             torch_tilegemm.explain(**arguments, tile=plan)
+            starts.append(probe.recorded())
     ends = np.cumsum([len(timed.plans) for timed in timings])
-    function = ctypes.CDLL(str(library)).predict
 
     def predict(constants: Vector) -> list[Vector]:
-        times = np.empty(2 * ends[-1])
-        if function(constants.ctypes, times.ctypes) != ends[-1]:
-            raise RuntimeError("the planner no longer makes some of the timed plans")
-        return np.split(times, ends)[:-1]
+        times = np.empty(starts[-1])
+        probe.predict(constants.ctypes, times.ctypes)
+        # For a Gram matrix, one name stands for the best of several ways to mirror.
+        return np.split(np.minimum.reduceat(times, starts[:-1]), ends)[:-1]
 
     return predict
 
@@ -132,6 +134,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", type=Path, nargs="+")
     parser.add_argument("--write", action="store_true", help="put the constants in the source")
+    parser.add_argument("--card", choices=CARDS, default="H100", help="that the times are from")
     args = parser.parse_args()
 
     header = CONSTANTS.read_text()
@@ -141,7 +144,7 @@ def main() -> None:
         probe = Path(folder, "probe.cpp")
         probe.write_text(probe_source(names))
         library = build_planner(Path(folder), probe)
-        with planning_for("H100", library):
+        with planning_for(args.card, library):
             timings = read(args.files)
             predict = predictor(library, timings)
     report("before", timings, predict(start))

@@ -105,7 +105,7 @@ def main() -> None:
     parser.add_argument("--families", default="wgmma,mma,unaligned,fma,small", help="(%(default)s)")
     parser.add_argument("--output", type=Path, required=True, help="a line of JSON for each shape")
     args = parser.parse_args()
-    dense = [it for it in shapes.resolve(args.shapes, {}) if not it.grouped and not it.gram]
+    dense = [it for it in shapes.resolve(args.shapes, {}) if not it.grouped]
     with args.output.open("a") as file:
         for shape in tqdm(dense, unit="shape", disable=None):
             timed = time_shape(shape, args.plans, args.families.split(","), args.laps)

@@ -36,6 +36,17 @@ def forward(activation: str, keeps: bool) -> Epilogue:
     return epilogue
 
 
+def forward_after_gate(activation: str, keeps: bool) -> Epilogue:
+    """For up's product alone. Gives the hidden values, and if it `keeps` it, up."""
+    function = _function(activation)
+
+    def epilogue(up: Tensor, gate: Tensor) -> tuple[Tensor, ...]:
+        hidden = function(gate) * up
+        return (hidden, up) if keeps else (hidden,)
+
+    return epilogue
+
+
 def backward(activation: str, wanted: tuple[bool, ...]) -> Epilogue:
     """Gives those wanted of: the gradients of gate, up and share, and the hidden values again."""
     function = _function(activation)

@@ -6,11 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import _float8
 from .._ops import gemm
 from .._program import run_into
 from .._routing import is_batch_invariant
 from . import gating
 from .arguments import as_rows, check_operands, check_shape, wide_type
+from .mlp_float8 import Float8Mlp
 from .registration import (
     allocate_if,
     apply,
@@ -77,6 +79,13 @@ class _GatedMlp(torch.autograd.Function):
         return *only_needed(gradients, needs), None, None, None
 
 
+def _narrow_type(x: Tensor, gate: Tensor, precision: str | None) -> torch.dtype | None:
+    """The float8 type, if that was asked for and pays."""
+    if precision != "float8":
+        return None
+    return _float8.planned_float8(len(x), *gate.shape, x.dtype, x.device, is_batch_invariant())
+
+
 def _allocate_forward(x: Tensor, gate: Tensor, up: Tensor, down: Tensor, *rest: Any) -> Any:
     tokens, keeps = x.shape[0], rest[-1]
     return x.new_empty(tokens, down.shape[0]), allocate_if(keeps, x, (2, tokens, gate.shape[0]))
@@ -98,8 +107,11 @@ def _gated_mlp_forward(
 ) -> tuple[Tensor, Tensor]:
     """Returns the result, and gate's and up's values."""
     options: Any = {"precision": precision, "batch_invariant": is_batch_invariant()}
+    kept = allocate_if(keeps, x, (2, x.shape[0], gate.shape[0]))
+    if narrow := _narrow_type(x, gate, precision):
+        return Float8Mlp(x, gate, up, down, activation, narrow).forward(kept), kept
+
     hidden = x.new_empty(x.shape[0], gate.shape[0])
-    kept = allocate_if(keeps, x, (2, *hidden.shape))
     outputs = (hidden, *kept.unbind())
     run_into(outputs, x, (gate.T, up.T), gating.forward(activation, keeps), 1.0, **options)
     return gemm(hidden, down.T, **options), kept
@@ -129,6 +141,9 @@ def _gated_mlp_backward(
     precision: str | None,
     needs: Sequence[bool],
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    if narrow := _narrow_type(x, gate, precision):
+        return Float8Mlp(x, gate, up, down, activation, narrow).backward(gradient, kept, needs)
+
     options: Any = {"precision": precision, "batch_invariant": is_batch_invariant()}
     needs_x, needs_gate, needs_up, needs_down = needs
 

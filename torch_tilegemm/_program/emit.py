@@ -87,6 +87,7 @@ def program_source(
     )
     # Where rows can't be stored in runs, neighbouring lanes should have neighbouring elements.
     by_elements = not reductions and any(slot.form == "Any" for slot in variant.outputs)
+    quantizes = any(slot.dtype == "float8_e4m3fn" for slot in variant.outputs)
     staged = [*vectors, *matrices]
     body = [*_blank_rows(graph, variant), *_arguments(graph, variant, staged), *_loop(graph)]
     for slot, result in enumerate(graph.results):
@@ -101,6 +102,7 @@ struct Program : ProgramBase {{
   static constexpr int kProducts = {graph.products};
   static constexpr uint32_t kStagedVectors = {sum(1 << slot for slot in vectors)};
   static constexpr uint32_t kStagedMatrices = {sum(1 << slot for slot in matrices)};
+  static constexpr bool kQuantizes = {str(quantizes).lower()};
   static constexpr int kRun = {int(by_elements)};
   static constexpr bool kHasGroups = {str(variant.grouped).lower()};
 

@@ -18,9 +18,9 @@ _SUFFIXES = {"cuda": ".cu", "hip": ".hip"}
 _SIGNATURE = "const KernelHandle& kernel_of_{name}(int variant)"
 _ABILITIES = (
     *("merit", "takes_any_strides", "k_major_only", "loads_chunks", "loads_pairs", "realigns"),
-    *("mixes_float8", "splits_a_itself", "takes_groups", "splits_k", "persistent", "pingpong"),
+    *("mixes_float8", "reads_a_itself", "takes_groups", "splits_k", "persistent", "pingpong"),
     *("matrices_at_once", "store_run_bytes", "fused_products", "reduced_rows"),
-    "takes_block_scales",
+    *("takes_block_scales", "quantizes_results"),
 )
 
 
@@ -88,7 +88,8 @@ def _type_mask(tile: Tile) -> str:
 
 def config_source(tile: Tile, majors: tuple[str, str] | None = None) -> str:
     """The tile's namespace, with its config struct: for every order of the operands, or for one."""
-    a, b = majors or ("K" if tile.k_major_only else "Both",) * 2
+    of_b = "K" if tile.k_major_only else "Both"
+    a, b = majors or ("Both" if tile.reads_a_itself else of_b, of_b)
     m, n, k = tile.block
     members = [
         f"static constexpr uint32_t kTypes = {_type_mask(tile)};",

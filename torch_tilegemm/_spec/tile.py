@@ -115,7 +115,13 @@ class Tile(ABC):
         return False
 
     @property
-    def splits_a_itself(self) -> bool:
+    def quantizes_results(self) -> bool:
+        """Whether a program's results can leave as float8, with a scale for each 1 x 128."""
+        return False
+
+    @property
+    def reads_a_itself(self) -> bool:
+        """Whether float32 a can pass through registers, and so needs no packed copy."""
         return False
 
     @property
@@ -196,6 +202,14 @@ class Tile(ABC):
         for axis, (extent, step) in zip("mnk", pairs, strict=False):
             cause = f"the {whole}'s {axis} ({extent}) is no multiple of the {part}'s ({step})"
             require(extent % step == 0, cause)
+
+    def require_parking(self) -> None:
+        for architecture in self.hardware:
+            require(
+                not 0 <= architecture.shared_bytes - self.shared_bytes < self.parking_bytes,
+                f"its stages fill the shared memory of {architecture.name}, and the kernel needs "
+                f"{self.parking_bytes} bytes more",
+            )
 
     def require_registers(self, sums: int, most: int) -> None:
         """Refuses `sums` accumulators a thread if they need more than `most` registers."""

@@ -37,4 +37,17 @@ TILEGEMM_DEVICE uint32_t floats_to_bfloat16_pair(float low, float high) {
   return bits;
 }
 
+// These two need sm_89. The first saturates, infinities too.
+TILEGEMM_DEVICE uint16_t floats_to_e4m3_pair(float low, float high) {
+  uint16_t bits;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(bits) : "f"(high), "f"(low));
+  return bits;
+}
+
+TILEGEMM_DEVICE uint32_t e4m3_pair_to_half_pair(uint16_t pair) {
+  uint32_t bits;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(bits) : "h"(pair));
+  return bits;
+}
+
 }  // namespace tilegemm::arch

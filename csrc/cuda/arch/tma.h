@@ -51,13 +51,16 @@ TILEGEMM_DEVICE void load_box_to_all(uint32_t shared, const void* map, Array<int
 
 // A whole warp calls this, and one lane stores the box as a group of its own, or adds it to what is
 // there. It is clipped to the tensor, but only in whole 16-byte chunks.
-TILEGEMM_DEVICE void store_box_once(const void* map, Array<int, 5> at, uint32_t shared, bool adds) {
+TILEGEMM_DEVICE void store_box_once(const void* map, Array<int, 5> at, uint32_t shared, bool adds,
+                                    uint64_t policy) {
   if (!elect_one()) return;
-#define TILEGEMM_STORE_BOX(instruction)                                                            \
-  asm volatile(instruction                                                                         \
-               ".bulk_group [%1, {%2, %3, %4, %5, %6}], [%0]; cp.async.bulk.commit_group;"         \
-               :                                                                                   \
-               : "r"(shared), "l"(map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]) \
+#define TILEGEMM_STORE_BOX(instruction)                                                 \
+  asm volatile(instruction                                                              \
+               ".bulk_group.L2::cache_hint [%1, {%2, %3, %4, %5, %6}], [%0], %7;"       \
+               "cp.async.bulk.commit_group;"                                            \
+               :                                                                        \
+               : "r"(shared), "l"(map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), \
+                 "r"(at[4]), "l"(policy)                                                \
                : "memory")
   if (adds) {
     TILEGEMM_STORE_BOX("cp.reduce.async.bulk.tensor.5d.global.shared::cta.add");

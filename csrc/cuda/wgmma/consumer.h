@@ -30,12 +30,6 @@ class WgmmaConsumer {
     const int lane = sm90::fresh_lane_index();
     releases_ = (place.blocks_in_row(launch_) | place.blocks_in_column(launch_)) >> lane & 1;
     first_empty_ = sm90::address_in_block(Layout::empty(0).address, releases_ ? lane : 0);
-
-    // The blocks of a cluster that splits K share the warps' rows among them. Warps that have one
-    // scheduler go to different blocks.
-    const uint32_t turn = warp % kWarpgroupWarps * Layout::kConsumers + consumer_;
-    finishes_rows_ =
-        Layout::kPingpong || launch_.cluster_k == 1 || turn % launch_.cluster_k == place.k;
   }
 
   TILEGEMM_DEVICE void run() {
@@ -53,7 +47,7 @@ class WgmmaConsumer {
         position_.skip(steps);
       } else {
         if (!rehearses) prepare(task, steps, count, sums);
-        if (finishes_rows_) epilogue_.finish(task, Layout::vectors(count), sums, rehearses);
+        if (finishes_rows()) epilogue_.finish(task, Layout::vectors(count), sums, rehearses);
       }
       if (rehearses) continue;
       Layout::finish_task(slot);
@@ -65,10 +59,18 @@ class WgmmaConsumer {
   }
 
  private:
+  // The blocks of a cluster that splits K share the warps' rows among them. Warps that have one
+  // scheduler go to different blocks.
+  TILEGEMM_DEVICE bool finishes_rows() const {
+    if (Layout::kPingpong || launch_.cluster_k == 1) return true;
+    const uint32_t turn = warp_ % kWarpgroupWarps * Layout::kConsumers + consumer_;
+    return turn % launch_.cluster_k == place_.k;
+  }
+
   // All that the epilogue needs: its inputs, the sums and the staged vectors.
   TILEGEMM_DEVICE void prepare(const Task& task, int steps, uint32_t count, Sums& sums) {
     arch::wait_for_prior_kernel();
-    if (finishes_rows_) epilogue_.prefetch_inputs(task);
+    if (finishes_rows()) epilogue_.prefetch_inputs(task);
     if (Layout::kPingpong && count > 0) Layout::turn(consumer_).wait((count - 1) / 2 % 2);
     multiply(task, steps, sums);
     if (!Layout::kPingpong && launch_.cluster_k > 1) add_up_splits(task, sums);
@@ -120,6 +122,8 @@ class WgmmaConsumer {
       SplitInstructions<Layout, kAMajor, kBMajor> instructions(warp_row(), launch_);
       promoting_loop(instructions, NoScales{}, steps, sums);
       instructions.flag_large_rows(task);
+    } else if constexpr (Layout::kMath == Math::kTf32 && kAMajor == Major::kMN) {
+      turning_loop(steps, sums);
     } else {
       PlainInstructions<Layout, kForm, kAMajor, kBMajor> instructions(first_row_);
       if constexpr (Layout::kPromotes) {
@@ -174,6 +178,21 @@ class WgmmaConsumer {
       sm90::wait_for_wgmma<1>();
       release(previous, step > 0);
       previous = position_.index;
+    }
+  }
+
+  // A stage's instructions must end before the next one's a takes their registers.
+  TILEGEMM_DEVICE void turning_loop(int steps, Sums& sums) {
+    TurningInstructions<Layout> instructions(warp_row());
+    TILEGEMM_NO_UNROLL
+    for (int step = 0; step < steps; ++step, position_.advance()) {
+      Layout::full(position_.index).wait(position_.phase);
+      instructions.read_a(position_.index);
+      sm90::fence_wgmma();
+      instructions.issue(&sums[0], position_.index, step > 0);
+      sm90::commit_wgmma();
+      sm90::wait_for_wgmma<0>();
+      release(position_.index, step + 1 < steps);  // multiply() releases the last.
     }
   }
 
@@ -262,7 +281,7 @@ class WgmmaConsumer {
     sm90::arrive_at_cluster();
     sm90::wait_for_cluster();
 
-    if (finishes_rows_) {
+    if (finishes_rows()) {
       TILEGEMM_NO_UNROLL
       for (int distance = 1; distance < launch_.cluster_k; ++distance) {
         const int split =
@@ -301,7 +320,6 @@ class WgmmaConsumer {
   const int first_row_;  // Of the warpgroup, in the tile.
   WgmmaEpilogue<Layout, Program> epilogue_;
   typename Layout::Position position_;
-  bool finishes_rows_;
   bool releases_;
   uint32_t first_empty_;
 };

@@ -26,8 +26,7 @@ class WgmmaEpilogue {
   TILEGEMM_DEVICE WgmmaEpilogue(const WgmmaParams& params, int warp, int first_row)
       : params_(params), warp_(warp), first_row_(first_row) {}
 
-  // Before the main loop. When it ends, the L2 cache has the inputs, and the slabs their first
-  // patch.
+  // Before the main loop. When it ends, the slabs have their first patch.
   TILEGEMM_DEVICE void prefetch_inputs(const Task& task) const {
     if (params_.streamed_inputs == 0) return;
     const WarpShare share = WarpShare::of(task, first_row_);
@@ -35,24 +34,6 @@ class WgmmaEpilogue {
     with_program([&]<class Chosen>(Chosen) TILEGEMM_INLINE_LAMBDA {
       InputSlabs<Layout, Chosen>(params_.launch.epilogue, warp_).fetch(share, {0, 0});
     });
-    const int lane = sm90::fresh_lane_index();
-    TILEGEMM_NO_UNROLL
-    for (int slot = 0; params_.streamed_inputs >> slot; ++slot) {
-      if (!(params_.streamed_inputs >> slot & 1)) continue;
-      const Matrix& input = params_.launch.epilogue.inputs[slot];
-      const int size = size_of(input.type);
-      TILEGEMM_NO_UNROLL
-      for (int row = lane / 2; row < smaller(share.rows, int{Layout::kWaveM});
-           row += kInstructionM) {
-        const char* line =
-            static_cast<const char*>(input.data) + share.offset_in(input, {row, 0}) * size;
-        TILEGEMM_NO_UNROLL
-        for (int byte = lane % 2 * kPrefetchBytes; byte < share.columns * size;
-             byte += 2 * kPrefetchBytes) {
-          arch::prefetch_to_l2(line + byte);
-        }
-      }
-    }
   }
 
   TILEGEMM_DEVICE bool can_rehearse() const {
@@ -79,7 +60,10 @@ class WgmmaEpilogue {
       }
       if (params_.formula == FormulaKind::kStoring)
         return tile.write(Slot<float, Form::kAligned>{slot::kD}, sums);
+      if (params_.formula == FormulaKind::kCopying)
+        return tile.write(Slot<UsualTypes, Form::kRows>{slot::kD}, sums);
     }
+    if constexpr (Program::kQuantizes) return run_blocks(share, sums, staged);
     with_program([&]<class Chosen>(Chosen)
                      TILEGEMM_INLINE_LAMBDA { run_patches<Chosen>(share, sums, staged, blank); });
     // The next tile's first wgmma seems to read the sums. These gave their registers to the patch.
@@ -93,6 +77,31 @@ class WgmmaEpilogue {
   TILEGEMM_DEVICE void drain() const { sm90::wait_for_store_reads<0>(); }
 
  private:
+  // For the matrices that come through no slabs. Any earlier, the main loop would evict them.
+  template <class Chosen>
+  TILEGEMM_DEVICE void prefetch_to_l2(const WarpShare& share) const {
+    const uint32_t in_slabs = InputSlabs<Layout, Chosen>::kCount > 0 ? Chosen::kStagedMatrices : 0;
+    const uint32_t slots = params_.streamed_inputs & ~in_slabs;
+    const int lane = sm90::fresh_lane_index();
+    TILEGEMM_NO_UNROLL
+    for (int slot = 0; slots >> slot; ++slot) {
+      if (!(slots >> slot & 1)) continue;
+      const Matrix& input = params_.launch.epilogue.inputs[slot];
+      const int size = size_of(input.type);
+      TILEGEMM_NO_UNROLL
+      for (int row = lane / 2; row < smaller(share.rows, int{Layout::kWaveM});
+           row += kInstructionM) {
+        const char* line =
+            static_cast<const char*>(input.data) + share.offset_in(input, {row, 0}) * size;
+        TILEGEMM_NO_UNROLL
+        for (int byte = lane % 2 * kPrefetchBytes; byte < share.columns * size;
+             byte += 2 * kPrefetchBytes) {
+          arch::prefetch_to_l2(line + byte);
+        }
+      }
+    }
+  }
+
   template <class Visit>
   TILEGEMM_DEVICE void with_program(Visit visit) const {
     if constexpr (Layout::kHasHalves) {
@@ -106,6 +115,7 @@ class WgmmaEpilogue {
   TILEGEMM_DEVICE void run_patches(const WarpShare& share, const Sums& sums, const float* staged,
                                    bool blank) {
     blank &= Chosen::kHasAnyOrder || Chosen::kHasGroups;
+    if (!blank) prefetch_to_l2<Chosen>(share);
     Values products[kProducts];
     auto patch = make_patch<Chosen, PatchShape<kPatchColumns, 1>>(share, products, staged, blank);
     take<0>(products, sums, 0);
@@ -115,6 +125,25 @@ class WgmmaEpilogue {
       if (patch.rows() > 0 && patch.columns() > 0) Chosen::run(patch);
       if (++index == kPatches) break;
       take<smaller(1, kPatches - 1)>(products, sums, index);
+    }
+  }
+
+  // Both patches of a scale's block in one turn, so that the first one's results can wait in the
+  // registers of its sums.
+  TILEGEMM_DEVICE void run_blocks(const WarpShare& share, Sums& sums, const float* staged) {
+    prefetch_to_l2<Program>(share);
+    Values products[kProducts];
+    auto patch = make_patch<Program, PatchShape<kPatchColumns, 1>>(share, products, staged, false);
+    TILEGEMM_NO_UNROLL
+    for (int row = 0; row < smaller(share.rows, int{Layout::kWaveM}); row += kInstructionM) {
+      take<0>(products, sums, 0);
+      patch.at = {row, 0};
+      Program::run(patch);
+      take<1>(products, sums, 1);
+      patch.at = {row, kPatchColumns};
+      Program::run(patch);
+      TILEGEMM_UNROLL
+      for (int i = 2 * Values::kSize; i < Sums::kSize; ++i) sums[i - 2 * Values::kSize] = sums[i];
     }
   }
 

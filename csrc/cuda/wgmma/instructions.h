@@ -59,31 +59,75 @@ class PlainInstructions {
   SharedOperand<Layout, typename Layout::B, kBMajor> b_;
 };
 
+// An element of a stage's float32 a, for a warp that reads its rows into registers.
+template <class Layout, Major kMajor>
+TILEGEMM_DEVICE const float* element_of_a(uint32_t stage, uint32_t row, uint32_t k) {
+  using A = typename Layout::A;
+  static_assert(Layout::kRepeats == 1 && A::template kLineBytes<kMajor> == 128);
+  const uint32_t offset = kMajor == Major::kK ? swizzled<128>(row * 128 + k * 4)
+                                              : row / A::kSpan * A::kSpanBytes +
+                                                    swizzled<128>(k * 128 + row % A::kSpan * 4);
+  return reinterpret_cast<const float*>(arch::shared_memory() + stage * Layout::kStageBytes +
+                                        offset);
+}
+
+// wgmma can't transpose tf32, so an M-major a goes through registers. That saves packing it.
+template <class Layout>
+class TurningInstructions {
+  static constexpr int kDepth = kInstructionKBytes / sizeof(float);
+
+ public:
+  TILEGEMM_DEVICE explicit TurningInstructions(int warp_row)
+      : b_(0), lane_(sm90::fresh_lane_index()), warp_row_(warp_row) {}
+
+  TILEGEMM_DEVICE void read_a(uint32_t stage) {
+    TILEGEMM_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      const int row = warp_row_ + i % 2 * 8 + lane_ / 4;
+      const float* first = element_of_a<Layout, Major::kMN>(stage, row, i / 2 * 4 + lane_ % 4);
+      TILEGEMM_UNROLL
+      for (int k = 0; k < Layout::kBlockK / kDepth;
+           ++k) {  // The swizzle repeats after so many lines.
+        a_[k][i] = __float_as_uint(first[k * kDepth * Layout::A::kSpan]);
+      }
+    }
+    arch::sync_wave();
+  }
+
+  TILEGEMM_DEVICE void issue(float* fragment, uint32_t stage, bool accumulate) const {
+    TILEGEMM_UNROLL
+    for (int k = 0; k < Layout::kBlockK / kDepth; ++k, accumulate = true) {
+      Layout::template wgmma<0, false, false>(fragment, a_[k], b_.descriptor(stage, k), accumulate);
+    }
+  }
+
+ private:
+  SharedOperand<Layout, typename Layout::B, Major::kK> b_;
+  const int lane_, warp_row_;
+  Array<Array<uint32_t, 4>, Layout::kBlockK / kDepth> a_;
+};
+
 // Split float32. wgmma takes a from registers, so a warp splits its rows on their way there, while
 // the other warpgroup has the tensor cores. That saves packing a, and half its shared-memory reads.
 template <class Layout, Major kAMajor, Major kBMajor>
 class SplitInstructions {
-  using A = typename Layout::A;
   static constexpr int kSquares = Layout::kBlockK / 16;
-  static_assert(Layout::kRepeats == 1 && A::template kLineBytes<kAMajor> == 128);
 
  public:
   TILEGEMM_DEVICE SplitInstructions(int warp_row, const Launch& launch)
       : flags_(launch.a_flags), b_(0), lane_(sm90::fresh_lane_index()), warp_row_(warp_row) {}
 
   TILEGEMM_DEVICE void split_a(uint32_t stage) {
-    const char* a = arch::shared_memory() + stage * Layout::kStageBytes;
     Array<float, 8 * kSquares> values;
     TILEGEMM_UNROLL
     for (int i = 0; i < values.kSize; i += 2) {
       const int row = warp_row_ + row_in_square(lane_, i), k = column_in_square(lane_, i);
+      const float* first = element_of_a<Layout, kAMajor>(stage, row, k);
       if constexpr (kAMajor == Major::kK) {
-        const auto pair = *reinterpret_cast<const Vector<float, 2>*>(a + offset_of(row, k));
+        const auto pair = *reinterpret_cast<const Vector<float, 2>*>(first);
         values[i] = pair.elements[0], values[i + 1] = pair.elements[1];
       } else {
-        const char* span = a + row / A::kSpan * A::kSpanBytes;
-        values[i] = *reinterpret_cast<const float*>(span + offset_of(k, row % A::kSpan));
-        values[i + 1] = *reinterpret_cast<const float*>(span + offset_of(k + 1, row % A::kSpan));
+        values[i] = *first, values[i + 1] = *element_of_a<Layout, kAMajor>(stage, row, k + 1);
       }
     }
     parts_ = bit_cast<Parts>(split_into_parts(values, flags_.limit, too_large_));
@@ -115,10 +159,6 @@ class SplitInstructions {
 
  private:
   using Parts = Array<Array<Array<uint32_t, 4>, kSquares>, 3>;
-
-  static TILEGEMM_DEVICE uint32_t offset_of(uint32_t line, uint32_t index) {
-    return swizzled<128>(line * 128 + index * 4);
-  }
 
   const SplitFlags& flags_;
   SharedOperand<Layout, typename Layout::B, kBMajor> b_;

@@ -137,8 +137,13 @@ struct WgmmaLayout : Config {
 
   // The producer gives up registers only where the consumers need more than an even share.
   static constexpr bool kTradesRegisters = kConsumers * Config::kBlocksPerSm > 1;
-  static constexpr int kProducerRegisters = kConsumers == 2 ? 40 : 56;
-  static constexpr int kConsumerRegisters = kConsumers == 1 ? 200 : kConsumers == 2 ? 232 : 152;
+  static constexpr int kOfThree = Config::kPromotes ? 160 : 152;
+  static constexpr int kConsumerRegisters = kConsumers == 1   ? 200
+                                            : kConsumers == 2 ? 232
+                                                              : kOfThree;
+  static constexpr int kProducerRegisters = kConsumers == 1   ? 56
+                                            : kConsumers == 2 ? 40
+                                                              : 512 - 3 * kOfThree;
   static constexpr int kSpareRegisters = kConsumerRegisters - Sums::kSize;
 
   // Shared memory: the stages, each warp's slab buffers, two tiles' staged vectors, tasks and

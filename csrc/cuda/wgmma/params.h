@@ -10,6 +10,10 @@ inline constexpr int kSlabRows = 16;
 inline constexpr int kSlabLineBytes = 128;
 inline constexpr int kSlabBytes = kSlabRows * kSlabLineBytes;
 
+constexpr bool has_slabs(DType type) {
+  return size_of(type) == 2 || size_of(type) == 4 || type == DType::kFloat8E4M3;
+}
+
 // A CUtensorMap. Axes: along a line, lines, inner batch, outer batch, planes.
 struct alignas(128) TensorMap {
   uint64_t opaque[16];
@@ -40,6 +44,7 @@ enum class FormulaKind : uint8_t {
   kHalves,    // c and the outputs have aligned rows of 16-bit elements, which no group cuts.
   kRounding,  // It ends with the bias, and TMA stores all of a 16-bit d.
   kStoring,   // The same for aligned rows of float32, to which TMA may add.
+  kCopying,   // It ends with the bias, and d's rows are contiguous, but start anywhere.
 };
 
 struct WgmmaParams {

@@ -65,7 +65,7 @@ struct Slab {
   // Where a lane starts: at its first value, or at its line for stmatrix.
   template <bool kByColumn>
   TILEGEMM_DEVICE uint32_t first_offset(int lane) const {
-    if (kSize == 4) return offset<kByColumn>(row_in_square(lane, 0), column_in_square(lane, 0));
+    if (kSize != 2) return offset<kByColumn>(row_in_square(lane, 0), column_in_square(lane, 0));
     return kByColumn ? offset<true>(lane & 8, lane / 16 * 8 + lane % 8)
                      : offset<false>(lane % 16, lane / 16 * 8);
   }

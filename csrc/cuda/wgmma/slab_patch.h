@@ -1,6 +1,7 @@
 // The patch of the wgmma kernel: a Shape of one warp's results, in the layout of its sums.
 #pragma once
 
+#include "cuda/wgmma/quantizer.h"
 #include "cuda/wgmma/reader.h"
 #include "cuda/wgmma/writer.h"
 #include "epilogue/program.h"
@@ -25,6 +26,7 @@ struct SlabPatch {
   bool blank;
   Coordinate at = {0, 0};                  // In the warp's share.
   float row_totals[kOutputSlots][2] = {};  // Of the patches so far in these rows.
+  RowQuantizer quantizers[kOutputSlots] = {};
 
   TILEGEMM_DEVICE int rows() const { return share.rows - at.row; }
   TILEGEMM_DEVICE int columns() const { return share.columns - at.column; }
@@ -73,11 +75,28 @@ struct SlabPatch {
   TILEGEMM_DEVICE void write(Slot<Stored, kForm> slot, const Array<Value, kCount>& values) {
     // TMA clips at the matrix's edges, not at a group's.
     constexpr bool kIsMapped = kForm != Form::kAny && !Program::kHasGroups;
-    with_type<Value, Stored>(epilogue.outputs[slot.index].type,
-                             [&]<class T>(T) TILEGEMM_INLINE_LAMBDA {
-                               writer.template store<Shape, T, kForm != Form::kAligned, kIsMapped>(
-                                   share, at, values, slot.index);
-                             });
+    with_type<Value, Stored>(
+        epilogue.outputs[slot.index].type, [&]<class T>(T) TILEGEMM_INLINE_LAMBDA {
+          writer.template store<Shape, T, kForm, kIsMapped>(share, at, values, slot.index);
+        });
+  }
+
+  TILEGEMM_DEVICE void write(Slot<Float8E4M3, Form::kAligned> slot,
+                             const Array<float, kCount>& values) {
+    static_assert(Program::kQuantizes && Layout::kTileN == kScaleBlock);
+    if (at.column == 0) return quantizers[slot.index].hold(values);
+    const int lane = sm90::fresh_lane_index();
+    const auto scaled = quantizers[slot.index].finish(values, lane);
+    writer.template store<PatchShape<kScaleBlock, 1>, Float8E4M3, Form::kAligned, true>(
+        share, {at.row, 0}, scaled.values, slot.index);
+
+    const Matrix& scales = params.launch.result_scales;
+    const int row = at.row + row_in_square(lane, 2 * lane);
+    if (lane % 4 >= 2 || row >= share.rows) return;
+    static_cast<float*>(
+        scales.data)[slot.index * scales.inner_stride + (share.row + row) * scales.row_stride +
+                     share.column / kScaleBlock * scales.column_stride] =
+        lane % 2 ? scaled.scales[1] : scaled.scales[0];
   }
 
   template <int kIndex>

@@ -19,13 +19,15 @@ class WgmmaWriter {
       : params_(params), buffers_(Layout::slab_buffer(warp, 0)), last_buffer_(last_buffer) {}
 
   // The patch at `at` of the share. kIsMapped promises that TMA can store it.
-  template <class Shape, class Stored, bool kHasAnyOrder, bool kIsMapped, class Values>
+  template <class Shape, class Stored, Form kForm, bool kIsMapped, class Values>
   TILEGEMM_DEVICE void store(const WarpShare& share, Coordinate at, const Values& values,
                              int slot) {
-    if constexpr (sizeof(Stored) != 2 && sizeof(Stored) != 4) {
+    if constexpr (sizeof(Stored) != 2 && sizeof(Stored) != 4 && !kIsNarrowFloat<Stored>) {
       store_elements<Stored>(share, at, values, output(slot));
+    } else if constexpr (kForm == Form::kRows) {
+      store_by_lanes<Shape, Stored, false, true>(share, at, values, output(slot));
     } else {
-      if constexpr (kHasAnyOrder) {
+      if constexpr (kForm != Form::kAligned) {
         if (is_column_major(output(slot)))
           return store_slabs<Shape, Stored, true, kIsMapped>(share, at, values, slot);
       }
@@ -88,25 +90,28 @@ class WgmmaWriter {
             &params_.output_maps[slot][slab.is_narrow()],
             {kByColumn ? row : column, kByColumn ? column : row,
              output(slot).inner_stride ? int(share.inner) : 0, int(share.outer), int(share.split)},
-            Layout::address(buffers[i]), sizeof(Stored) == 4 && params_.adds_to_d);
+            Layout::address(buffers[i]), sizeof(Stored) == 4 && params_.adds_to_d,
+            sm90::cache_policy(params_.launch.streams_outputs));
       }
     }
   }
 
   // A lone output gathers as many slabs, side by side, as there are buffers, and they leave as one.
-  template <class Shape, class Stored, bool kByColumn, class Values>
+  template <class Shape, class Stored, bool kByColumn, bool kHasRows = false, class Values>
   TILEGEMM_DEVICE void store_by_lanes(const WarpShare& share, Coordinate at, const Values& values,
                                       const Matrix& matrix) const {
     using Part = Slab<Shape, sizeof(Stored), false>;
     constexpr int kAcross = ceil_div(Layout::kTileN, Part::kColumns);
     constexpr uint32_t kRunSlabs = ceil_div(kAcross, ceil_div(kAcross, kBuffers));
     constexpr int kRunColumns = smaller<int>(kRunSlabs * Part::kColumns, int{Layout::kTileN});
+    const bool gathers = kHasRows || params_.has_one_output;
     TILEGEMM_NO_UNROLL
     for (uint32_t index = 0; index < Part::kCount; ++index) {
-      const uint32_t column = at.column + index * Part::kColumns;
+      const int row = at.row + Part{index}.row();
+      const uint32_t column = at.column + Part{index}.column();
       const int left = share.columns - int(column);
-      if (left <= 0) break;
-      const uint32_t place = params_.has_one_output ? column / Part::kColumns % kRunSlabs : 0;
+      if (left <= 0 || row >= share.rows) continue;
+      const uint32_t place = gathers ? column / Part::kColumns % kRunSlabs : 0;
       const int lane = sm90::fresh_lane_index();
       sm90::wait_for_store_reads<0>();
       arch::sync_wave();
@@ -115,15 +120,15 @@ class WgmmaWriter {
         if (known == index)
           put_slab<Stored, kByColumn>(values, Part{known}, buffer_at(place), lane);
       }
-      if (params_.has_one_output && place + 1 < kRunSlabs && left > Part::kColumns) continue;
+      if (gathers && place + 1 < kRunSlabs && left > Part::kColumns) continue;
 
       arch::sync_wave();
       const int before = place * Part::kColumns;
-      const int rows = smaller(share.rows - at.row, int{kSlabRows}),
+      const int rows = smaller(share.rows - row, int{kSlabRows}),
                 columns = before + smaller(left, int{Part::kColumns});
       const char* const buffers = arch::shared_memory() + buffer_at(0);
-      Stored* const first = corner_of<Stored>(share, {at.row, int(column) - before}, matrix);
-      if (!kByColumn && matrix.column_stride == 1) {
+      Stored* const first = corner_of<Stored>(share, {row, int(column) - before}, matrix);
+      if (kHasRows || (!kByColumn && matrix.column_stride == 1)) {
         copy_rows<kRunColumns>(buffers, first, matrix.row_stride, rows, columns, lane);
       } else {
         copy_elements<kByColumn, Part>(buffers, first, matrix, rows, columns, lane);

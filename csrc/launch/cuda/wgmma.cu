@@ -133,8 +133,7 @@ bool describe_output(TensorMap* maps, const Matrix& matrix, const Launch& launch
                      int device) {
   const bool by_column = is_column_major(matrix);
   // A box must start on 16 bytes, and a group starts on any row.
-  const bool has_slabs = size_of(matrix.type) == 2 || size_of(matrix.type) == 4;
-  if (!has_slabs || !has_aligned_lines(matrix) ||
+  if (!has_slabs(matrix.type) || !has_aligned_lines(matrix) ||
       (by_column && launch.groups.axis == Groups::Axis::kRows))
     return false;
   const int slab_columns = kSlabLineBytes / size_of(matrix.type);
@@ -201,7 +200,11 @@ void describe_epilogue(WgmmaParams& params, bool is_formula, int tile_n, int dev
   params.has_factors = has_factors(epilogue);
   params.adds_to_d = has_boxes && only_adds_to_d(epilogue);
   if (params.adds_to_d) epilogue.inputs[slot::kC] = {};
-  params.formula = has_boxes ? kind_of(epilogue, launch) : FormulaKind::kAny;
+  const bool copies =
+      is_formula && !has_aligned_lines(d) && d.column_stride == 1 && ends_with_bias(epilogue);
+  params.formula = has_boxes ? kind_of(epilogue, launch)
+                   : copies  ? FormulaKind::kCopying
+                             : FormulaKind::kAny;
 
   for (int slot = 0; slot < kInputSlots; ++slot) {
     const Matrix& input = epilogue.inputs[slot];

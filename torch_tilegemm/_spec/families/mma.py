@@ -83,12 +83,7 @@ class MmaTile(Tile):
         self.require_registers(self.wave[0] * self.wave[1] // _WAVE_SIZE, most=128)
         for operand in self.operands():
             require_every_thread(operand.copy, self.threads)
-        for architecture in self.hardware:
-            require(
-                not 0 <= architecture.shared_bytes - self.shared_bytes < self.parking_bytes,
-                f"its stages fill the shared memory of {architecture.name}, and the kernel needs "
-                f"{self.parking_bytes} bytes more",
-            )
+        self.require_parking()
 
     @property
     def kernel(self) -> str:

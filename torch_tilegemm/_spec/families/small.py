@@ -79,7 +79,7 @@ class SmallTile(Tile):
         return f"launch_by_{self.per}s"
 
     def variants(self, majors: tuple[str, str] | None = None) -> list[str]:
-        return [", false", ", true"] if self.per == "thread" else [""]
+        return [", false", ", true"]
 
     @property
     def takes_groups(self) -> bool:

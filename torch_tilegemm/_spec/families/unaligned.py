@@ -18,6 +18,7 @@ _PADDING = 8  # Elements after each line in shared memory.
 @dataclass(frozen=True, kw_only=True)
 class UnalignedTile(Tile):
     family = "unaligned"
+    parking_bytes = 64  # Behind the stages, for the work item.
     header = "cuda/unaligned_gemm.h"
     keys = ("wave", "stages", "blocks_per_sm")
     allowed_types = ("float16", "bfloat16")
@@ -48,6 +49,7 @@ class UnalignedTile(Tile):
             "some of its threads would have nothing to copy; use larger waves or a deeper block",
         )
         self.require_registers((m * n + m * k + n * k) // self.threads, most=160)
+        self.require_parking()
 
     @property
     def kernel(self) -> str:
@@ -92,4 +94,6 @@ class UnalignedTile(Tile):
         return [self.block[:2], *operands]
 
     def members(self) -> list[str]:
-        return constants(kWavesM=self.waves[0], kWavesN=self.waves[1])
+        return constants(
+            kWavesM=self.waves[0], kWavesN=self.waves[1], kParkingBytes=self.parking_bytes
+        )

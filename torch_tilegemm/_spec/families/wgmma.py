@@ -94,7 +94,9 @@ class WgmmaTile(Tile):
             self._holds_sums,
             "the stages must hold the block's sums, for a cluster to add them up: add stages",
         )
-        self.require_registers(self._live_sums, most=self._registers - 40)
+        self.require_registers(
+            self._live_sums, most=self._registers - (32 if self._promotes else 40)
+        )
 
     @property
     def kernel(self) -> str:
@@ -116,8 +118,14 @@ class WgmmaTile(Tile):
         return is_float8 and k == 128 and 128 % n == 0 and self.wave[0] <= 2 * _INSTRUCTION_M
 
     @property
-    def splits_a_itself(self) -> bool:
-        return True
+    def quantizes_results(self) -> bool:
+        return self.takes_block_scales and self.block[1] == 128 and self.fused_products > 0
+
+    @property
+    def reads_a_itself(self) -> bool:
+        """For tf32, only where a second consumer has the tensor cores meanwhile."""
+        takes_turns = (*self.block[::2], self.wave[0]) == (128, 32, _INSTRUCTION_M)
+        return self.math == "split" or (self.math == "tf32" and takes_turns)
 
     @property
     def fused_products(self) -> int:
@@ -213,7 +221,8 @@ class WgmmaTile(Tile):
 
     @property
     def _registers(self) -> int:
-        return {1: 256 if self.blocks_per_sm == 1 else 200, 2: 232, 3: 152}[self.consumers]
+        of_one, of_three = 256 if self.blocks_per_sm == 1 else 200, 160 if self._promotes else 152
+        return {1: of_one, 2: 232, 3: of_three}[self.consumers]
 
     @property
     def _sums(self) -> int:
@@ -269,13 +278,15 @@ class WgmmaTile(Tile):
             "template <int kForm, bool kTransposeA, bool kTransposeB>",
             "static TILEGEMM_DEVICE void wgmma(Sum* d, auto a, uint64_t b, bool accumulate) {",
             *(
-                f"  if constexpr (kForm == {index}) {self._instruction(*types)}"
+                f"  if constexpr (kForm == {index} && sizeof(a) {'>' if held else '=='} 8) "
+                + self._instruction(*types, a_in_registers=held)
                 for index, types in enumerate(self._forms)
+                for held in {"split": [True], "tf32": [False, True]}.get(self.math, [False])
             ),
             "}",
         ]
 
-    def _instruction(self, a: str, b: str) -> str:
+    def _instruction(self, a: str, b: str, a_in_registers: bool) -> str:
         """The inline assembly for d = a * b, or d += a * b."""
         n = self.wave[1]
         count = n // 2
@@ -286,9 +297,10 @@ class WgmmaTile(Tile):
         )
         # The inputs follow the sums: b, whether to accumulate, the transposes, and a.
         b_at, accumulate, transpose_a, transpose_b, *a_at = (f"%{count + i}" for i in range(8))
-        if self.math == "split":  # An a in registers can't be transposed.
+        if a_in_registers:  # Then it can't be transposed.
             a_inputs = [f'"r"(a[{index}])' for index in range(4)]
-            operands = [f"{{{', '.join(a_at)}}}", b_at, "p, 1, 1", transpose_b]
+            operands = [f"{{{', '.join(a_at)}}}", b_at, "p, 1, 1"]
+            operands += [] if self.k_major_only else [transpose_b]
         else:
             a_inputs = ['"l"(a)']
             operands = [a_at[0], b_at, "p" if a == "int8" else "p, 1, 1"]
