@@ -136,6 +136,7 @@ class FencedBackend final : public Backend {
     const std::lock_guard lock(call_mutex);
     emulator::Fence fence;
     allow(fence, job.source, job.rows, job.columns, job.batch);
+    allow(fence, job.source_scales, job.rows, ceil_div(job.columns, kScaleBlock), job.batch);
     const auto allow_form = [&](const QuantizedForm& form, int64_t lines, int64_t k) {
       allow(fence, form.values, lines, k, job.batch);
       allow(fence, form.scales, lines, k, job.batch);
