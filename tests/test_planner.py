@@ -113,8 +113,9 @@ def test_a_gram_matrix_takes_about_half_the_time(dtype):
     [
         ((8192, 14336, 4096), True),
         ((16, 14336, 4096), False),
-        ((4096, 4096, 4096), True),
         ((4096, 5248, 1152), False),
+        ((1205, 6259, 2105), False),
+        ((12197, 9326, 7112), True),
         ((1024, 1024, 1024), False),
     ],
 )

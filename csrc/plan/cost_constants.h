@@ -1,6 +1,6 @@
-// The cost model's constants. tools/cost_model/fit.py fits them to an H100, and rewrites this file.
-// Other GPUs use them with their own clock, bandwidth, units and size, and `tune` corrects what
-// that gets wrong.
+// The cost model's constants. tools/cost_model/fit.py fits them to a Hopper GPU, and rewrites this
+// file. Other GPUs use them with their own clock, bandwidth, units and size, and `tune` corrects
+// what that gets wrong.
 #pragma once
 
 namespace tilegemm::detail {
@@ -18,6 +18,7 @@ constexpr double kUncachedSector = 0.0287;  // The same, to a result too large f
 constexpr double kCacheBytesPerClock = 39;  // For each multiprocessor, when all are loading.
 constexpr double kQuantizeLaunch = 7000;
 constexpr double kQuantizeShare = 0.75;
+constexpr double kStrayQuantizeFactor = 2;  // Unaligned lines are read element by element.
 constexpr double kReduceLaunch = 2940;
 constexpr double kPartialLatency = 18.4;
 constexpr double kIdleGain = 0.0844;  // Multiprocessors that idle leave their power to the others.
@@ -81,6 +82,7 @@ constexpr double kValueActivation = 10.5;
 constexpr double kValuePingpongActivation = 36.9;
 constexpr double kSlabActivation = 681;
 constexpr double kEpilogueCrowding = 0.649;
+constexpr double kSpillFactor = 2;  // Three consumers lack the registers for a third output.
 constexpr double kPairCrowding = 0.42;
 constexpr double kPingpongCrowding = 0.459;  // What the stores take from the other's main loop.
 constexpr double kClusterSum = 226;

@@ -114,7 +114,9 @@ class PlanModel {
       const double bytes = elements(operand, extent) *
                            (has_all_groups ? s_.groups / used_groups_ : 1) *
                            (size_of(operand.type) + element_bytes(feed));
-      if (plan_.quantizes()) return kQuantizeLaunch + memory(bytes, kQuantizeShare);
+      if (plan_.quantizes())
+        return kQuantizeLaunch +
+               memory(bytes, kQuantizeShare) * (operand.regular ? 1 : kStrayQuantizeFactor);
       const bool only_moves = operand.major == feed.major && operand.resolved &&
                               (operand.type == feed.type || feed.planes > 1);
       return memory(bytes, kPackShare) * (only_moves ? 1 : kSlowPackFactor);

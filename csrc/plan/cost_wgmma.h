@@ -196,7 +196,8 @@ class WgmmaModel : PlanModel {
 
     // An epilogue hides behind the other consumer's main loop, or the other block's.
     const double loop = steps_ * step,
-                 epilogue = wgmma_epilogue(consumers) * (1 + kPairCrowding * (sharing - 1));
+                 epilogue = wgmma_epilogue(consumers) * (1 + kPairCrowding * (sharing - 1)) *
+                            (consumers > 2 && s_.outputs > 2 ? kSpillFactor : 1);
     const double activations =
         activates() * kValuePingpongActivation * tile_.block_m * tile_.block_n / 128;
     // A compiled program hides better than the formula, which the constants are fitted to. A pair
