@@ -125,6 +125,11 @@ def test_float8_is_chosen_only_where_it_pays(sizes, pays):
     assert plan.predicted_microseconds <= usual.predicted_microseconds * (0.9 if pays else 1)
 
 
+def test_float8_is_chosen_where_the_model_underrates_it():
+    # Measured: 164 against 182 microseconds. The model sees a gain of 1%.
+    assert explain(*operands(4096, 4096, 4096), precision="float8").quantizes
+
+
 @pytest.mark.parametrize(("n", "pays"), [(4096, True), (512, False)])
 def test_under_batch_invariance_that_choice_ignores_the_rows(n, pays):
     for m in (1, 300, 16384):
