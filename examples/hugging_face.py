@@ -5,7 +5,7 @@
 
 The models are built from their configs, so nothing is downloaded. Memory is a step's peak, above
 the weights and the optimizer's state. Exits with 1 if a gradient differs from stock PyTorch's by
-more than rounding explains.
+more than rounding explains. For float8 that is measured, on stock products that round alike.
 """
 
 import argparse
@@ -17,6 +17,7 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import transformers
@@ -58,13 +59,39 @@ WORKLOADS = {
     # Here one rounding can send a token to another expert.
     "qwen3-moe": Workload(QWEN3_30B, 2**-2, torch.bfloat16, batch=4, length=2048),
     "llama-float8": Workload(
-        LLAMA_8B_SMALL_VOCABULARY, 2**-2, torch.bfloat16, batch=4, length=2048, precision="float8"
+        LLAMA_8B_SMALL_VOCABULARY, 2**-5, torch.bfloat16, batch=4, length=2048, precision="float8"
     ),
     "gpt2-bf16": Workload(GPT2Config, 2**-5, autocast=True),
     "gpt2-fp32": Workload(GPT2Config, 2**-13),
     "llama-bf16": Workload(LLAMA_8B, 2**-5, autocast=True),
     "tiny": Workload(TINY, 2**-13, length=16),
 }
+
+
+def rounded(x: torch.Tensor, block_rows: int) -> torch.Tensor:
+    values, scales = torch_tilegemm.reference.quantize(x, (block_rows, 128))
+    scales = scales.repeat_interleave(block_rows, 0).repeat_interleave(128, 1)
+    return (values.float() * scales[: x.shape[0], : x.shape[1]]).to(x.dtype)
+
+
+def rounded_product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    return rounded(a, 1) @ rounded(b, 128)
+
+
+class RoundedLinear(torch.autograd.Function):
+    """A linear layer without a bias, whose three products are PyTorch's, on float8's values."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+        ctx.save_for_backward(weight, x)
+        return rounded_product(x.flatten(0, -2), weight.T).unflatten(0, x.shape[:-1])
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        weight, x = ctx.saved_tensors
+        gradient = gradient.flatten(0, -2)
+        for_weight = rounded_product(gradient.T, x.flatten(0, -2))
+        return for_weight, rounded_product(gradient, weight).view_as(x)
 
 
 class Contest:
@@ -78,7 +105,12 @@ class Contest:
             stock = transformers.AutoModelForCausalLM.from_config(config, dtype=workload.weights)
             self.tokens = torch.randint(config.vocab_size, shape)
         self.parameters = list(stock.train().parameters())
-        twin = copy.deepcopy(stock, {id(it): it for it in self.parameters})
+        twin, self.rounding = (
+            copy.deepcopy(stock, {id(it): it for it in self.parameters}) for _ in range(2)
+        )
+        for layer in self.rounding.base_model.modules():
+            if isinstance(layer, torch.nn.Linear):
+                layer.forward = functools.partial(RoundedLinear.apply, layer.weight)
         patched = torch_tilegemm.patch(twin, precision=workload.precision, verbose=args.report)
         if args.compile:
             stock, patched = torch.compile(stock), torch.compile(patched)
@@ -91,8 +123,7 @@ class Contest:
         self.optimizer = torch.optim.AdamW(self.parameters, lr=1e-5, fused=True)
         self.optimizes = workload.weights == torch.float32
 
-    def gradients(self, side: str) -> list[torch.Tensor]:
-        model, context = self.sides[side]
+    def gradients(self, model: Callable, context: Callable) -> list[torch.Tensor]:
         self.optimizer.zero_grad()
         with context():
             with self.autocast:
@@ -100,23 +131,20 @@ class Contest:
             loss.backward()
         return [parameter.grad for parameter in self.parameters]
 
-    def worst_errors(self) -> dict[str, float]:
-        def seeded(side: str) -> list[torch.Tensor]:
+    def worst_error(self, model: Callable, context: Callable = contextlib.nullcontext) -> float:
+        def seeded(*side: Callable) -> list[torch.Tensor]:
             torch.manual_seed(0)  # For the same dropout masks.
-            return self.gradients(side)
+            return self.gradients(*side)
 
-        stock, worst = seeded("stock"), {}
-        for side in self.sides:
-            errors = [torch.dist(x, y) / y.norm() for x, y in zip(seeded(side), stock, strict=True)]
-            worst[side] = torch.stack(errors).max().item()
-        return worst
+        pairs = zip(seeded(model, context), seeded(*self.sides["stock"]), strict=True)
+        return torch.stack([torch.dist(x, y) / y.norm() for x, y in pairs]).max().item()
 
     def seconds_per_step(self, side: str, steps: int) -> float:
         synchronize = torch.get_device_module(self.tokens.device).synchronize
         synchronize()
         start = time.perf_counter()
         for _ in range(steps):
-            self.gradients(side)
+            self.gradients(*self.sides[side])
             if self.optimizes:
                 self.optimizer.step()
         synchronize()
@@ -134,22 +162,28 @@ class Contest:
         self.optimizer.zero_grad()
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
-        self.gradients(side)
+        self.gradients(*self.sides[side])
         return torch.cuda.max_memory_allocated() - before
 
 
 def run(name: str, args: argparse.Namespace, device: torch.device) -> bool:
-    contest = Contest(WORKLOADS[name], args, device)
-    errors = contest.worst_errors()
+    workload = WORKLOADS[name]
+    contest = Contest(workload, args, device)
+    errors = {side: contest.worst_error(*way) for side, way in contest.sides.items()}
+    limits = dict.fromkeys(errors, workload.tolerance)
+    if workload.precision == "float8":
+        of_rounding = contest.worst_error(contest.rounding)
+        limits["patch()"] = 1.25 * of_rounding  # Two runs of one rounding differ by chance.
+        print(f"{name:14}{'stock, rounded to float8':38}{of_rounding:16.1e}")
     if args.report:
         print(f"\n{torch_tilegemm.report()}\n")
     seconds = contest.median_seconds(args.rounds)
     for side, error in errors.items():
         speed = f"{1e3 * seconds[side]:8.1f}{seconds['stock'] / seconds[side]:9.2f}x"
-        row = f"{name:12}{side:10}{speed}{contest.peak_bytes(side) >> 20:10}{error:16.1e}"
-        print(row if error <= WORKLOADS[name].tolerance else f"{row}  TOO LARGE", flush=True)
+        row = f"{name:14}{side:10}{speed}{contest.peak_bytes(side) >> 20:10}{error:16.1e}"
+        print(row if error <= limits[side] else f"{row}  TOO LARGE", flush=True)
     torch_tilegemm.report(clear=True)
-    return all(error <= WORKLOADS[name].tolerance for error in errors.values())
+    return all(error <= limits[side] for side, error in errors.items())
 
 
 def main() -> int:
@@ -171,7 +205,7 @@ def main() -> int:
 
     place = torch.cuda.get_device_name() if device.type == "cuda" else "CPU: no kernel of ours runs"
     print(f"{place}; torch {torch.__version__}, transformers {transformers.__version__}")
-    print(f"{'model':22}{'ms':>8}{'speed-up':>10}{'peak MiB':>10}{'gradient error':>16}")
+    print(f"{'model':24}{'ms':>8}{'speed-up':>10}{'peak MiB':>10}{'gradient error':>16}")
     names = args.models or [name for name in WORKLOADS if name != "tiny"]
     agreements = [run(name, args, device) for name in names]
     return 0 if all(agreements) else 1
