@@ -68,14 +68,7 @@ WORKLOADS = {
 }
 
 
-def rounded(x: torch.Tensor, block_rows: int) -> torch.Tensor:
-    values, scales = torch_tilegemm.reference.quantize(x, (block_rows, 128))
-    scales = scales.repeat_interleave(block_rows, 0).repeat_interleave(128, 1)
-    return (values.float() * scales[: x.shape[0], : x.shape[1]]).to(x.dtype)
-
-
-def rounded_product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    return rounded(a, 1) @ rounded(b, 128)
+rounded_product = functools.partial(torch_tilegemm.reference.gemm, precision="float8")
 
 
 class RoundedLinear(torch.autograd.Function):
@@ -94,6 +87,18 @@ class RoundedLinear(torch.autograd.Function):
         return for_weight, rounded_product(gradient, weight).view_as(x)
 
 
+def sharing_weights(model: torch.nn.Module) -> torch.nn.Module:
+    return copy.deepcopy(model, {id(it): it for it in model.parameters()})
+
+
+def rounding_to_float8(model: torch.nn.Module) -> torch.nn.Module:
+    twin = sharing_weights(model)
+    for layer in twin.base_model.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.forward = functools.partial(RoundedLinear.apply, layer.weight)
+    return twin
+
+
 class Contest:
     """Three ways to train one set of weights."""
 
@@ -105,12 +110,8 @@ class Contest:
             stock = transformers.AutoModelForCausalLM.from_config(config, dtype=workload.weights)
             self.tokens = torch.randint(config.vocab_size, shape)
         self.parameters = list(stock.train().parameters())
-        twin, self.rounding = (
-            copy.deepcopy(stock, {id(it): it for it in self.parameters}) for _ in range(2)
-        )
-        for layer in self.rounding.base_model.modules():
-            if isinstance(layer, torch.nn.Linear):
-                layer.forward = functools.partial(RoundedLinear.apply, layer.weight)
+        self.rounding = rounding_to_float8(stock) if workload.precision == "float8" else None
+        twin = sharing_weights(stock)
         patched = torch_tilegemm.patch(twin, precision=workload.precision, verbose=args.report)
         if args.compile:
             stock, patched = torch.compile(stock), torch.compile(patched)
@@ -131,13 +132,19 @@ class Contest:
             loss.backward()
         return [parameter.grad for parameter in self.parameters]
 
-    def worst_error(self, model: Callable, context: Callable = contextlib.nullcontext) -> float:
-        def seeded(*side: Callable) -> list[torch.Tensor]:
+    def worst_errors(self) -> dict[str, float]:
+        def seeded(model: Callable, context: Callable) -> list[torch.Tensor]:
             torch.manual_seed(0)  # For the same dropout masks.
-            return self.gradients(*side)
+            return self.gradients(model, context)
 
-        pairs = zip(seeded(model, context), seeded(*self.sides["stock"]), strict=True)
-        return torch.stack([torch.dist(x, y) / y.norm() for x, y in pairs]).max().item()
+        ways = dict(self.sides)
+        if self.rounding is not None:
+            ways["rounding"] = self.rounding, contextlib.nullcontext
+        stock, worst = seeded(*ways["stock"]), {}
+        for side, way in ways.items():
+            errors = [torch.dist(x, y) / y.norm() for x, y in zip(seeded(*way), stock, strict=True)]
+            worst[side] = torch.stack(errors).max().item()
+        return worst
 
     def seconds_per_step(self, side: str, steps: int) -> float:
         synchronize = torch.get_device_module(self.tokens.device).synchronize
@@ -169,10 +176,9 @@ class Contest:
 def run(name: str, args: argparse.Namespace, device: torch.device) -> bool:
     workload = WORKLOADS[name]
     contest = Contest(workload, args, device)
-    errors = {side: contest.worst_error(*way) for side, way in contest.sides.items()}
-    limits = dict.fromkeys(errors, workload.tolerance)
-    if workload.precision == "float8":
-        of_rounding = contest.worst_error(contest.rounding)
+    errors = contest.worst_errors()
+    limits = dict.fromkeys(contest.sides, workload.tolerance)
+    if (of_rounding := errors.pop("rounding", None)) is not None:
         limits["patch()"] = 1.25 * of_rounding  # Two runs of one rounding differ by chance.
         print(f"{name:14}{'stock, rounded to float8':38}{of_rounding:16.1e}")
     if args.report:
