@@ -7,7 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from torch_tilegemm import explain
+from torch_tilegemm._blocks import gating
 from torch_tilegemm._plans import candidates
+from torch_tilegemm._program import call
+from torch_tilegemm._program import compile as programs
 
 EXTENTS = st.floats(0, 15).map(lambda exponent: round(2**exponent))
 
@@ -135,6 +138,36 @@ def test_under_batch_invariance_that_choice_ignores_the_rows(n, pays):
     for m in (1, 300, 16384):
         plans = candidates(*operands(m, n, 4096), precision="float8", batch_invariant=True)
         assert {(plan.quantizes, plan.swapped and pays) for plan in plans} == {(pays, False)}
+
+
+@pytest.mark.parametrize(
+    ("count", "quantized", "three_consumers"), [(2, True, True), (3, True, False), (3, False, True)]
+)
+def test_three_quantised_results_avoid_three_consumers(
+    count, quantized, three_consumers, monkeypatch
+):
+    class ChosenError(Exception):
+        pass
+
+    def report(_, variant):
+        raise ChosenError(variant.tile)
+
+    # The plan of a quantising call shows only in the kernel that it asks for.
+    monkeypatch.setitem(programs.COMPILERS, "cpu", report)
+    m, n, k, narrow = 8192, 14336, 4096, torch.float8_e4m3fn
+    a, b = operands(m, n, k, narrow)
+    scales = torch.empty(k // 128, m).T, torch.empty(n // 128, k // 128).T
+    kept = torch.empty(m, n, dtype=torch.bfloat16)
+    backward = gating.backward("silu", (True, True, False, count == 3))
+    fused = call.lower(a, b, backward, [kept, kept, 1.0], None, *scales, [kept.dtype] * count)
+    with pytest.raises(ChosenError) as chosen:
+        if quantized:
+            results = [torch.empty(m, n, dtype=narrow) for _ in range(count)]
+            result_scales = torch.empty(count, n // 128, m).mT
+            torch.ops.tilegemm._fused_gemm_quantized(results, result_scales, *fused.arguments())
+        else:
+            torch.ops.tilegemm._fused_gemm(*fused.arguments())
+    assert (str(chosen.value) == "wgmma_f8_192x128") == three_consumers
 
 
 def experts(count, rows, n, k):

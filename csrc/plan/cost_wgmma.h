@@ -194,10 +194,11 @@ class WgmmaModel : PlanModel {
                     (strays > 0) * kStrayStep + kStrayLine * strays,
                 kLoadLatency / tile_.stages);
 
+    const bool spills = consumers > 2 && s_.quantizes_results && s_.outputs > 2;
     // An epilogue hides behind the other consumer's main loop, or the other block's.
-    const double loop = steps_ * step,
-                 epilogue = wgmma_epilogue(consumers) * (1 + kPairCrowding * (sharing - 1)) *
-                            (consumers > 2 && s_.outputs > 2 ? kSpillFactor : 1);
+    const double loop = steps_ * step, epilogue = wgmma_epilogue(consumers) *
+                                                  (1 + kPairCrowding * (sharing - 1)) *
+                                                  (spills ? kSpillFactor : 1);
     const double activations =
         activates() * kValuePingpongActivation * tile_.block_m * tile_.block_n / 128;
     // A compiled program hides better than the formula, which the constants are fitted to. A pair
