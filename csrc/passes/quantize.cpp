@@ -52,10 +52,19 @@ struct QuantizeKernel {
     const Place place = place_of_thread(params);
     Square square;
     read(job, place.corner, square);
-    if constexpr (kIsScaled) return transpose(params, place, square, shared);
+    if constexpr (kIsScaled) {
+      transpose(params, place, square, shared);
+    } else {
+      quantize(params, place, square, shared);
+    }
+  }
 
-    if (job.rows_form.values.data) measure<false>(job.rows_form, place, square, shared);
-    if (job.columns_form.values.data) measure<true>(job.columns_form, place, square, shared);
+  static TILEGEMM_DEVICE void quantize(const QuantizeParams& params, const Place& place,
+                                       Square& square, Shared& shared) {
+    const Quantize& job = params.job;
+    // An infinity becomes NaN, which a maximum passes over and rounding keeps.
+    while (is_infinite(measure(job, place, square, shared))) [[unlikely]]
+      replace_infinities(square);
     arch::sync_block();
     find_factor(params, place, shared);
     arch::sync_block();
@@ -115,50 +124,77 @@ struct QuantizeKernel {
     run.column = smaller(run.column, job.columns - 1);
     run.count = smaller<int64_t>(kSide, job.columns - run.column);
     const int rows = smaller<int64_t>(kSide, job.rows - run.row);
-    if constexpr (kIsPlain) {
-      // With no branch between them, all the loads are in flight together.
-      if (is_whole<Stored>(job.source, run, rows)) [[likely]] {
-        const Stored* row = run.first<Stored>(job.source);
+    if constexpr (!kIsPlain) {
+      TILEGEMM_NO_UNROLL
+      for (int i = 0; i < kSide; ++i) {  // One copy of that long read, so the rows move up.
+        run.rows_on = smaller(i, rows - 1);
         TILEGEMM_UNROLL
-        for (int i = 0; i < kSide; ++i, row += job.source.row_stride)
-          square[i] = reinterpret_cast<const Vector<uint32_t, Words::kSize>*>(row)->elements;
-        return;
+        for (int row = 1; row < kSide; ++row) square[row - 1] = square[row];
+        square[kSide - 1] = bit_cast<Words>(read_any<float>(job.source, run));
       }
-    }
-    TILEGEMM_UNROLL
-    for (int i = 0; i < kSide; ++i) {
-      run.rows_on = smaller(i, rows - 1);
-      if constexpr (kIsPlain) {
+    } else if (is_whole<Stored>(job.source, run, rows)) [[likely]] {
+      // With no branch between them, all the loads are in flight together.
+      const Stored* row = run.first<Stored>(job.source);
+      TILEGEMM_UNROLL
+      for (int i = 0; i < kSide; ++i, row += job.source.row_stride) {
+        const auto whole = *reinterpret_cast<const Vector<uint32_t, Words::kSize>*>(row);
+        square[i] = whole.elements;
+      }
+    } else {
+      TILEGEMM_UNROLL
+      for (int i = 0; i < kSide; ++i) {
+        run.rows_on = smaller(i, rows - 1);
         square[i] = bit_cast<Words>(run.template read<Stored, Stored>(job.source));
-      } else {
-        square[i] = bit_cast<Words>(read_any<float>(job.source, run));
       }
     }
   }
 
-  // An infinity becomes NaN, which a maximum passes over and rounding keeps.
   template <bool kByColumn>
   static TILEGEMM_DEVICE float element(const Square& square, int line, int index) {
     const Row row = bit_cast<Row>(square[kByColumn ? index : line]);
-    const float value = convert<float>(row[kByColumn ? line : index]);
-    return multiply_add(value, 0.f, value);
+    return convert<float>(row[kByColumn ? line : index]);
   }
 
-  template <bool kByColumn>
-  static TILEGEMM_DEVICE void measure(const QuantizedForm& form, const Place& place,
-                                      const Square& square, Shared& shared) {
-    Array<float, kSide> most = {};
+  // Returns the square's largest magnitude.
+  static TILEGEMM_DEVICE float measure(const Quantize& job, const Place& place, Square& square,
+                                       Shared& shared) {
+    Array<float, kSide> of_rows = {}, of_columns = {};
     float of_all = 0;
     TILEGEMM_UNROLL
-    for (int line = 0; line < kSide; ++line) {
+    for (int row = 0; row < kSide; ++row) {
       TILEGEMM_UNROLL
-      for (int i = 0; i < kSide; ++i)
-        most[line] = ::fmaxf(most[line], ::fabsf(element<kByColumn>(square, line, i)));
-      of_all = ::fmaxf(of_all, most[line]);
+      for (int column = 0; column < kSide; ++column) {
+        const float size = ::fabsf(element<false>(square, row, column));
+        of_rows[row] = ::fmaxf(of_rows[row], size);
+        of_columns[column] = ::fmaxf(of_columns[column], size);
+      }
+      of_all = ::fmaxf(of_all, of_rows[row]);
     }
-    if (form.scales.line_bits) most[0] = of_all;
-    shared.of_squares[kByColumn][kByColumn ? place.down : place.across]
-                     [kByColumn ? place.across : place.down] = {most};
+    if (job.rows_form.scales.line_bits) of_rows[0] = of_all;
+    if (job.columns_form.scales.line_bits) of_columns[0] = of_all;
+    shared.of_squares[0][place.across][place.down] = {of_rows};
+    shared.of_squares[1][place.down][place.across] = {of_columns};
+    keep_narrow(square);
+    return of_all;
+  }
+
+  static TILEGEMM_DEVICE void replace_infinities(Square& square) {
+    TILEGEMM_UNROLL
+    for (Words& row : square) {
+      Array<float, kSide> values = convert_each<float>(bit_cast<Row>(row));
+      TILEGEMM_UNROLL
+      for (int i = 0; i < kSide; ++i) values[i] = multiply_add(values[i], 0.f, values[i]);
+      row = bit_cast<Words>(convert_each<Held>(values));
+    }
+  }
+
+  // Or nvcc would hold on to the widened elements, and spill them.
+  static TILEGEMM_DEVICE void keep_narrow([[maybe_unused]] Square& square) {
+#if defined(TILEGEMM_NVIDIA_CODE)
+    TILEGEMM_UNROLL
+    for (int i = 0; i < kSide * Words::kSize; ++i)
+      asm volatile("" : "+r"(square[i / Words::kSize][i % Words::kSize]));
+#endif
   }
 
   // For one row or column of the block. It stores the scale too.
@@ -212,24 +248,27 @@ struct QuantizeKernel {
     run.count = smaller<int64_t>(kSide, (kByColumn ? job.rows : job.columns) - run.column);
     if (lines <= 0 || run.count <= 0) return;
 
-    uint64_t rounded[kSide];
+    Array<uint32_t, kSide / 4> rounded[kSide] = {};  // Bytes would each be moved by themselves.
     TILEGEMM_UNROLL
     for (int line = 0; line < kSide; ++line) {
-      Array<float, kSide> values;
       TILEGEMM_UNROLL
-      for (int i = 0; i < kSide; ++i) values[i] = scaled(line, i);
-      rounded[line] = bit_cast<uint64_t>(convert_each<Float8>(values));
+      for (int i = 0; i < kSide; i += 2) {
+        const Array<float, 2> pair = {scaled(line, i), scaled(line, i + 1)};
+        rounded[line][i / 4] |= uint32_t{bit_cast<uint16_t>(convert_each<Float8>(pair))}
+                                << i % 4 * 8;
+      }
     }
     Float8* row = run.first<Float8>(form.values);
-    const bool has_whole_rows = is_whole<Float8>(form.values, run, kSide);
+    if (is_whole<Float8>(form.values, run, lines)) [[likely]] {
+      TILEGEMM_UNROLL
+      for (int line = 0; line < kSide; ++line, row += form.values.row_stride)
+        *reinterpret_cast<uint64_t*>(row) = bit_cast<uint64_t>(rounded[line]);
+      return;
+    }
     TILEGEMM_UNROLL
     for (int line = 0; line < kSide; ++line, row += form.values.row_stride) {
-      uint64_t bytes = rounded[line];
       if (line >= lines) continue;
-      if (has_whole_rows) [[likely]] {
-        *reinterpret_cast<uint64_t*>(row) = bytes;
-        continue;
-      }
+      uint64_t bytes = bit_cast<uint64_t>(rounded[line]);
       TILEGEMM_NO_UNROLL
       for (int i = 0; i < run.count; ++i, bytes >>= 8) row[i].bits = uint8_t(bytes);
     }
