@@ -68,8 +68,8 @@ struct Formula : ProgramBase {
   static TILEGEMM_DEVICE void scale(Patch& patch, Array<T, Patch::kCount>& values) {
     const Epilogue& epilogue = patch.epilogue;
     const auto times = [](T value, T factor) { return multiply_add(factor, value, T{}); };
-    if (!is_one(epilogue.numbers[slot::kAlpha])) [[unlikely]] {
-      const T alpha = value_of<T>(epilogue.numbers[slot::kAlpha]);
+    // Not as a double: that comparison would wait for the tensor cores.
+    if (const T alpha = value_of<T>(epilogue.numbers[slot::kAlpha]); alpha != T{1}) [[unlikely]] {
       TILEGEMM_UNROLL
       for (int i = 0; i < Patch::kCount; ++i) values[i] = times(values[i], alpha);
     }

@@ -16,13 +16,10 @@ TILEGEMM_DEVICE void prefetch_map(const void* map) {
 // Lines that are only passing through should be the first to leave the L2 cache. For the others,
 // evict_normal is not the default, and is slower on an H100.
 TILEGEMM_DEVICE uint64_t cache_policy(bool is_streamed) {
-  uint64_t policy;
-  if (is_streamed) {
-    asm volatile("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-  } else {
-    asm volatile("createpolicy.fractional.L2::evict_unchanged.b64 %0;" : "=l"(policy));
-  }
-  return policy;
+  uint64_t first, unchanged;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_unchanged.b64 %0;" : "=l"(unchanged));
+  return is_streamed ? first : unchanged;
 }
 
 // What lies outside the tensor arrives as zeros, and counts as bytes all the same.

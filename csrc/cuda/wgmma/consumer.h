@@ -30,6 +30,7 @@ class WgmmaConsumer {
     const int lane = sm90::fresh_lane_index();
     releases_ = (place.blocks_in_row(launch_) | place.blocks_in_column(launch_)) >> lane & 1;
     first_empty_ = sm90::address_in_block(Layout::empty(0).address, releases_ ? lane : 0);
+    owns_rows_ = owns_rows();
   }
 
   TILEGEMM_DEVICE void run() {
@@ -61,10 +62,15 @@ class WgmmaConsumer {
  private:
   // The blocks of a cluster that splits K share the warps' rows among them. Warps that have one
   // scheduler go to different blocks.
-  TILEGEMM_DEVICE bool finishes_rows() const {
+  TILEGEMM_DEVICE bool owns_rows() const {
     if (Layout::kPingpong || launch_.cluster_k == 1) return true;
     const uint32_t turn = warp_ % kWarpgroupWarps * Layout::kConsumers + consumer_;
     return turn % launch_.cluster_k == place_.k;
+  }
+
+  // A tile that promotes has no register to remember it in.
+  TILEGEMM_DEVICE bool finishes_rows() const {
+    return Layout::kPromotes ? owns_rows() : owns_rows_;
   }
 
   // All that the epilogue needs: its inputs, the sums and the staged vectors.
@@ -268,6 +274,9 @@ class WgmmaConsumer {
     constexpr int kLoadsAtOnce = Layout::kConsumerRegisters < 200 ? 24
                                  : Layout::kSpareRegisters <= 104 ? 48
                                                                   : 64;
+    // These vectors decide the sums' register banks. Swapping neighbours gives each the other bank
+    // than the part that a scale multiplies: with all three in one, the promotion would stall.
+    constexpr int kSwap = Layout::kTakesBlockScales;
     constexpr int kWarpBytes = sizeof(Sums) * arch::kWaveSize;
     static_assert(Layout::kTileWarps * kWarpBytes <= Layout::kSlabsOffset || Layout::kPingpong);
     const int offset = warp_ * kWarpBytes + 16 * sm90::fresh_lane_index();
@@ -275,7 +284,7 @@ class WgmmaConsumer {
     TILEGEMM_UNROLL
     for (int i = 0; i < Sums::kSize; i += 4) {
       *reinterpret_cast<Vector<Sum, 4>*>(arch::shared_memory() + offset + 128 * i) = {
-          sums[i], sums[i + 1], sums[i + 2], sums[i + 3]};
+          sums[i + kSwap], sums[i + 1 - kSwap], sums[i + 2 + kSwap], sums[i + 3 - kSwap]};
     }
     sm90::publish_shared_to_cluster();
     sm90::arrive_at_cluster();
@@ -297,7 +306,8 @@ class WgmmaConsumer {
           }
           const auto part = bit_cast<Array<Sum, 4>>(sm90::load_from_cluster(theirs + 128 * i));
           TILEGEMM_UNROLL
-          for (int j = 0; j < 4; ++j) sums[i + j] = multiply_add(Sum{1}, part[j], sums[i + j]);
+          for (int j = 0; j < 4; ++j)
+            sums[i + j] = multiply_add(Sum{1}, part[j ^ kSwap], sums[i + j]);
         }
       }
     }
@@ -320,7 +330,7 @@ class WgmmaConsumer {
   const int first_row_;  // Of the warpgroup, in the tile.
   WgmmaEpilogue<Layout, Program> epilogue_;
   typename Layout::Position position_;
-  bool releases_;
+  bool releases_, owns_rows_;
   uint32_t first_empty_;
 };
 

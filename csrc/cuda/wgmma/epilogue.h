@@ -37,7 +37,7 @@ class WgmmaEpilogue {
   }
 
   TILEGEMM_DEVICE bool can_rehearse() const {
-    return Layout::kRehearses && params_.formula == FormulaKind::kRounding;
+    return Layout::kRehearses && params_.formula == FormulaKind::kRounding && !params_.has_factors;
   }
 
   TILEGEMM_DEVICE void finish(const Task& task, const float* staged, Sums& sums, bool rehearses) {
@@ -48,16 +48,15 @@ class WgmmaEpilogue {
       if (rehearses) share.split = params_.launch.splits;  // Past the end: TMA stores nothing.
       auto tile = make_patch<Program, PatchShape<Layout::kBlockN, Layout::kRepeats>>(share, &sums,
                                                                                      staged, blank);
-      if (!blank && !rehearses) {
-        if (params_.has_factors) [[unlikely]]
-          Program::scale(tile, sums);
-        Program::add_bias(tile, sums);
-      }
+      if (params_.has_factors && !blank) Program::scale(tile, sums);
       if constexpr (Layout::kHasHalves) {
+        // With a copy of the bias code: each jump to a cold instruction costs a small product 2%.
         if (params_.formula == FormulaKind::kRounding) {
+          if (!rehearses) Program::add_bias(tile, sums);
           return tile.write(Slot<HalfTypes, Form::kAlignedLines>{slot::kD}, sums);
         }
       }
+      if (!blank) Program::add_bias(tile, sums);
       if (params_.formula == FormulaKind::kStoring)
         return tile.write(Slot<float, Form::kAligned>{slot::kD}, sums);
       if (params_.formula == FormulaKind::kCopying)

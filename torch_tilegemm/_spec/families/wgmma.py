@@ -151,7 +151,9 @@ class WgmmaTile(Tile):
         tile = dataclasses.replace(self, vector_entries=vectors * length)
         while tile._slab_room < max(inputs + min(outputs, 2), inputs + 1):
             shorter = dataclasses.replace(tile, stages=tile.stages - 1)
-            if shorter.stages < _FEWEST_PROGRAM_STAGES or not shorter._holds_sums:
+            # Inputs that wait for the L2 cache cost more than one stage less does.
+            fewest = _FEWEST_PROGRAM_STAGES - (tile._slab_room <= inputs)
+            if shorter.stages < fewest or not shorter._holds_sums:
                 break
             tile = shorter
         return tile, vectors, min(inputs, tile._slab_buffers - 1)
