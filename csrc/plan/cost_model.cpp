@@ -143,6 +143,9 @@ class PortableModel : PlanModel {
   }
 };
 
+// Rounding to float8 costs accuracy, so it must win by more than the model errs.
+double handicap(const Plan& plan) { return plan.quantizes() ? 1.08 : 1; }
+
 // The product that a real tile runs for a complex one.
 Plan in_parts(Plan plan) {
   Signature& s = plan.signature;
@@ -187,9 +190,7 @@ double predict_microseconds(const Plan& plan, const Device& device) {
                ? WgmmaModel(real, triangle, device).clocks()
                : PortableModel(real, triangle, device).clocks();
   };
-  // Rounding to float8 costs accuracy, so it must win by more than the model errs.
-  const double margin = plan.quantizes() ? 1.08 : 1;
-  return margin * (plan.parts > 1 ? clocks(in_parts(plan)) : clocks(plan)) /
+  return handicap(plan) * (plan.parts > 1 ? clocks(in_parts(plan)) : clocks(plan)) /
          (1000 * device.gigahertz);
 }
 

@@ -192,6 +192,11 @@ bool shrink(Plan& plan, bool too_many_items) {
                               : try_axis(slice.n, s.n, n_step) || try_axis(slice.m, s.m, step);
   };
   if (try_axis(slice.outer, s.outer, 1) || try_axis(slice.inner, s.inner, 1)) return true;
+  // Where K is split anyway, cutting it packs nothing twice, and leaves each launch all its tiles.
+  if (plan.reduces && !s.batch_invariant && slice.k > plan.split_depth) {
+    slice.k = shorter(slice.k, s.k, plan.split_depth);
+    return true;
+  }
   if (std::max(slice.m, slice.n) > 1024 && try_outputs(256)) return true;
   if (!s.grouped() && !too_many_items && slice.k > kInvariantSplitDepth) {
     plan.split_depth = std::min(plan.split_depth, kInvariantSplitDepth);

@@ -197,7 +197,7 @@ class Search {
     const Tile& tile = *choice.tile;
     const int size = choice.cluster_size();
     const double gpu_fills = fills(choice);
-    for (const double waves : {0.25, 0.5, 1.0, 2.0, 3.0}) {
+    for (const double waves : {0.25, 0.5, 1.0, 2.0, 3.0, 6.0, 12.0}) {
       const int64_t count = std::min(most_splits(tile), int64_t(waves * gpu_fills));
       if (count <= choice.splits || size > 2) continue;
       choice.splits = count;

@@ -41,7 +41,8 @@ int recorded() { return plans.size(); }
 extern "C" __attribute__((visibility("default")))
 void predict(const double* values, double* times) {
   std::copy_n(values, std::size(constants), constants);
-  for (const Plan& plan : plans) *times++ = fitted_microseconds(plan, query_device(0));
+  const Device device = query_device(0);
+  for (const Plan& plan : plans) *times++ = fitted_microseconds(plan, device) / handicap(plan);
 }
 }
 """
@@ -50,6 +51,7 @@ void predict(const double* values, double* times) {
 @dataclass
 class Timed:
     shape: Shape
+    precision: str | None
     plans: list[str]
     microseconds: Vector
 
@@ -63,7 +65,7 @@ def read(files: Sequence[Path]) -> list[Timed]:
         times = {name: it for name, it in row["plans"].items() if name.split("/")[0] in built}
         shape = Shape(**row["shape"])
         if times:
-            timed.append(Timed(shape, [*times], np.array([*times.values()])))
+            timed.append(Timed(shape, row.get("precision"), [*times], np.array([*times.values()])))
     return timed
 
 
@@ -78,7 +80,7 @@ def predictor(library: Path, timings: Sequence[Timed]) -> Callable[[Vector], lis
     """Has the library record each timed plan, so that it can predict them all in one call."""
     probe, starts = ctypes.CDLL(str(library)), [0]
     for timed in timings:
-        workload = Workload(timed.shape, torch.device("meta"))
+        workload = Workload(timed.shape, torch.device("meta"), precision=timed.precision)
         arguments = workload.gemm_arguments(workload.blank_inputs())
         set_tuned("cpu", "", "", False)  # Empties the cache: layouts of a vector share plans.
         for plan in timed.plans:

@@ -29,7 +29,9 @@ def every_plan(arguments: Mapping[str, Any], families: Collection[str]) -> list[
     """Also of the tiles that the planner gives up on early."""
     plans = []
     for tile in tiles():
-        if tile.family in families and (not arguments.get("precision") or "tf32" in tile.name):
+        if tile.family in families and (
+            arguments.get("precision") != "tf32" or "tf32" in tile.name
+        ):
             with contextlib.suppress(RuntimeError):  # It is for another type.
                 plans += candidates(**arguments, tile=tile.name)
     return sorted(plans, key=lambda plan: plan.predicted_microseconds)
@@ -78,9 +80,9 @@ def microseconds(
 
 
 def time_shape(
-    shape: shapes.Shape, most: int, families: Collection[str], laps: int
+    shape: shapes.Shape, most: int, families: Collection[str], laps: int, precision: str | None
 ) -> dict[str, object]:
-    workload = Workload(shape, GPU)
+    workload = Workload(shape, GPU, precision=precision)
     with timing.timing_stream(GPU):
         (inputs,) = workload.make_inputs(1)
         plans = every_plan(workload.gemm_arguments(inputs), families)
@@ -94,7 +96,7 @@ def time_shape(
         # In both orders, since the clocks drift.
         runs = [microseconds(dict(contenders[::way]), copies, calls) for way in (1, -1) * laps]
     times = {name: round(statistics.median(run[name] for run in runs), 3) for name in runs[0]}
-    return {"shape": dataclasses.asdict(shape), "plans": times}
+    return {"shape": dataclasses.asdict(shape), "precision": precision, "plans": times}
 
 
 def main() -> None:
@@ -103,12 +105,13 @@ def main() -> None:
     parser.add_argument("--plans", type=int, default=70, help="for each shape (%(default)s)")
     parser.add_argument("--laps", type=int, default=1, help="more for a warm card and less noise")
     parser.add_argument("--families", default="wgmma,mma,unaligned,fma,small", help="(%(default)s)")
+    parser.add_argument("--precision", choices=["float8"], help="to time quantising plans too")
     parser.add_argument("--output", type=Path, required=True, help="a line of JSON for each shape")
     args = parser.parse_args()
-    dense = [it for it in shapes.resolve(args.shapes, {}) if not it.grouped]
+    families = args.families.split(",")
     with args.output.open("a") as file:
-        for shape in tqdm(dense, unit="shape", disable=None):
-            timed = time_shape(shape, args.plans, args.families.split(","), args.laps)
+        for shape in tqdm(shapes.resolve(args.shapes, {}), unit="shape", disable=None):
+            timed = time_shape(shape, args.plans, families, args.laps, args.precision)
             print(json.dumps(timed), file=file, flush=True)
 
 

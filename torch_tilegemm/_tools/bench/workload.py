@@ -104,6 +104,8 @@ class Workload:
         for name, letter in zip("ab", self.shape.layout, strict=True):
             if letter == "t" and name in inputs:
                 inputs[name] = inputs[name].view(inputs[name].mT.shape).mT
+        if self.ends:
+            inputs["offsets"] = torch.empty(len(self.ends), dtype=torch.int32)
         return {"b": inputs["a"].mT} | inputs
 
     def ours(self, tile: str | None = None) -> Expression:
