@@ -22,6 +22,9 @@ constexpr int64_t kLaunchLimit = int64_t{1} << 30;
 // over their partial sums.
 constexpr int64_t kInvariantSplitDepth = 65536;
 
+// Each half of Hopper's L2 cache keeps its own copy, beside the other operand and the results.
+constexpr double kBandShareOfCache = 0.15;
+
 bool is_float8(DType type) { return size_of(type) == 1 && type != DType::kInt8; }
 
 Feed feed_of(const OperandSignature& operand, const Signature& signature, const Choice& choice) {
@@ -460,11 +463,17 @@ void arrange_tiles(Launch& launch, const Tile& tile, const Device& device) {
   const bool by_columns = tile.persistent && launch.groups.axis != Groups::Axis::kRows &&
                           shares_a(tile, launch.cluster_m, launch.cluster_n);
 
-  // The tiles that share a cache read least when they form a square; equal bands leave no thin one.
-  const double aspect = by_columns ? double(tile_m) / tile_n : double(tile_n) / tile_m;
-  const double side = std::sqrt(aspect * device.multiprocessors_per_cache() / cluster);
+  // The tiles that share a cache read least when they form a square, unless K is so short that a
+  // wider band's lines stay in the cache. Equal bands leave no thin one.
+  const int across = by_columns ? tile_n : tile_m, along = by_columns ? tile_m : tile_n;
+  const double square =
+      std::sqrt(double(along) / across * device.multiprocessors_per_cache() / cluster);
+  const double line_bytes =
+      std::max<int64_t>(1, std::min(launch.k, launch.split_depth)) * size_of(launch.a.type);
+  const double cached =
+      tile.persistent ? kBandShareOfCache * device.l2_bytes / (across * line_bytes) : 0;
   const uint32_t lines = by_columns ? launch.tiles_n : launch.tiles_m;
-  const int64_t bands = std::max<int64_t>(1, std::llround(lines / side));
+  const int64_t bands = std::max<int64_t>(1, std::llround(lines / std::max(square, cached)));
   launch.order = order_items(launch, ceil_div(lines, bands), by_columns);
   launch.order.items = items;
 }

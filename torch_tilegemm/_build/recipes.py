@@ -165,7 +165,7 @@ class Kernels:
             host_flags=_HOST_FLAGS,
             link_flags=[
                 *(str(toolkit.runtime), "-ldl", "-lpthread", "-lrt"),
-                "-Wl,--no-undefined,--exclude-libs,ALL",
+                "-Wl,--no-undefined,--exclude-libs,ALL,--gc-sections,--strip-all",
             ],
             vendor=self.vendor,
             toolkit=toolkit.home,

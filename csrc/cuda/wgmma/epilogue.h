@@ -36,9 +36,7 @@ class WgmmaEpilogue {
     });
   }
 
-  TILEGEMM_DEVICE bool can_rehearse() const {
-    return Layout::kRehearses && params_.formula == FormulaKind::kRounding && !params_.has_factors;
-  }
+  TILEGEMM_DEVICE bool can_rehearse() const { return Layout::kRehearses && params_.only_rounds; }
 
   TILEGEMM_DEVICE void finish(const Task& task, const float* staged, Sums& sums, bool rehearses) {
     WarpShare share = WarpShare::of(task, first_row_);
@@ -48,20 +46,30 @@ class WgmmaEpilogue {
       if (rehearses) share.split = params_.launch.splits;  // Past the end: TMA stores nothing.
       auto tile = make_patch<Program, PatchShape<Layout::kBlockN, Layout::kRepeats>>(share, &sums,
                                                                                      staged, blank);
-      if (params_.has_factors && !blank) Program::scale(tile, sums);
-      if constexpr (Layout::kHasHalves) {
-        // With a copy of the bias code: each jump to a cold instruction costs a small product 2%.
-        if (params_.formula == FormulaKind::kRounding) {
-          if (!rehearses) Program::add_bias(tile, sums);
-          return tile.write(Slot<HalfTypes, Form::kAlignedLines>{slot::kD}, sums);
+      // One branch leads to the usual way out: each further one costs a small product 1 to 2%.
+      if (!Layout::kHasHalves || !params_.only_rounds) {
+        if (params_.has_factors && !blank) Program::scale(tile, sums);
+        if (!Layout::kHasHalves || params_.formula != FormulaKind::kRounding) {
+          if (!blank) Program::add_bias(tile, sums);
+          if (params_.formula == FormulaKind::kStoring)
+            return tile.write(Slot<float, Form::kAligned>{slot::kD}, sums);
+          if (params_.formula == FormulaKind::kCopying)
+            return tile.write(Slot<UsualTypes, Form::kRows>{slot::kD}, sums);
+          return run_program(share, sums, staged, blank);
         }
       }
-      if (!blank) Program::add_bias(tile, sums);
-      if (params_.formula == FormulaKind::kStoring)
-        return tile.write(Slot<float, Form::kAligned>{slot::kD}, sums);
-      if (params_.formula == FormulaKind::kCopying)
-        return tile.write(Slot<UsualTypes, Form::kRows>{slot::kD}, sums);
+      if (params_.has_bias && !rehearses) Program::add_bias(tile, sums);
+      tile.write(Slot<HalfTypes, Form::kAlignedLines>{slot::kD}, sums);
+    } else {
+      run_program(share, sums, staged, blank);
     }
+  }
+
+  TILEGEMM_DEVICE void drain() const { sm90::wait_for_store_reads<0>(); }
+
+ private:
+  TILEGEMM_DEVICE void run_program(const WarpShare& share, Sums& sums, const float* staged,
+                                   bool blank) {
     if constexpr (Program::kQuantizes) return run_blocks(share, sums, staged);
     with_program([&]<class Chosen>(Chosen)
                      TILEGEMM_INLINE_LAMBDA { run_patches<Chosen>(share, sums, staged, blank); });
@@ -73,9 +81,6 @@ class WgmmaEpilogue {
     }
   }
 
-  TILEGEMM_DEVICE void drain() const { sm90::wait_for_store_reads<0>(); }
-
- private:
   // For the matrices that come through no slabs. Any earlier, the main loop would evict them.
   template <class Chosen>
   TILEGEMM_DEVICE void prefetch_to_l2(const WarpShare& share) const {

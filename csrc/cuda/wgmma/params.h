@@ -59,6 +59,8 @@ struct WgmmaParams {
   bool has_one_output;
   bool adds_to_d;    // c is d itself, and TMA does the addition as it stores.
   bool has_factors;  // The formula has an alpha or a scale.
+  bool has_bias;
+  bool only_rounds;  // kRounding, with no factors.
   FormulaKind formula;
   Launch launch;
 };

@@ -21,6 +21,7 @@ struct MapRequest {
   int box_lines;
   bool swizzled;
   bool rounds_to_tf32;
+  bool reads_ahead;  // The L2 cache fetches 256 bytes of a line at a time, not 128.
 };
 
 void encode(TensorMap& map, const MapRequest& request, int device) {
@@ -54,10 +55,12 @@ void encode(TensorMap& map, const MapRequest& request, int device) {
                                      : line_bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B
                                      : line_bytes == 64  ? CU_TENSOR_MAP_SWIZZLE_64B
                                                          : CU_TENSOR_MAP_SWIZZLE_32B;
+  const CUtensorMapL2promotion promotion =
+      request.reads_ahead ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
   call_driver(device, "making a tensor map", [&] {
     return encoder(reinterpret_cast<CUtensorMap*>(&map), type, 5, matrix.data, extents, strides,
-                   box, dense, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-                   CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+                   box, dense, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, promotion,
+                   CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   });
 }
 
@@ -98,6 +101,8 @@ OperandLoad describe_operand(TensorMap* maps, const Operand& operand, const Laun
   if (!load.has_map) return load;
   // Lines that end within a sector are slow, and wait for each other over the whole GPU.
   const int granule = operand.padded ? kSectorBytes / size : 1;
+  // Each expert's weights come from memory, for only a few rows of tiles.
+  const bool is_experts = launch.groups.axis == Groups::Axis::kRows && load.varies_inner;
   MapRequest request{.lines = k_major ? matrix : transposed(matrix),
                      .length = round_up(k_major ? launch.k : operand.extent, granule),
                      .count = k_major ? operand.extent : launch.k,
@@ -107,7 +112,8 @@ OperandLoad describe_operand(TensorMap* maps, const Operand& operand, const Laun
                      .box_length = box_length,
                      .box_lines = load.part_lines,
                      .swizzled = true,
-                     .rounds_to_tf32 = tile.math == Math::kTf32};
+                     .rounds_to_tf32 = tile.math == Math::kTf32,
+                     .reads_ahead = is_experts && k_major};
   encode(maps[0], request, device);
   if ((request.lines.data = operand.second)) encode(maps[1], request, device);
   return load;
@@ -205,6 +211,8 @@ void describe_epilogue(WgmmaParams& params, bool is_formula, int tile_n, int dev
   params.formula = has_boxes ? kind_of(epilogue, launch)
                    : copies  ? FormulaKind::kCopying
                              : FormulaKind::kAny;
+  params.has_bias = epilogue.inputs[slot::kBias].data != nullptr;
+  params.only_rounds = params.formula == FormulaKind::kRounding && !params.has_factors;
 
   for (int slot = 0; slot < kInputSlots; ++slot) {
     const Matrix& input = epilogue.inputs[slot];
