@@ -94,11 +94,15 @@ def test_a_routed_covariance_is_a_valid_one(device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("adds", [False, True])
-@pytest.mark.parametrize("size", [(2100, 50_000), (12_000, 64)], ids=str)
-def test_slices_are_mirrored_across_each_other(size, adds):
+@pytest.mark.parametrize(
+    ("size", "splits"), [((2100, 50_000), 1), ((2100, 50_000), 7), ((12_000, 64), 1)], ids=str
+)
+def test_slices_are_mirrored_across_each_other(size, splits, adds):
+    """With K split, the slices cut K. Otherwise they cut the result."""
     x, whole = draw(size, torch.float32, "cuda"), draw(size, torch.float32, "cuda", whole=True)
     c = draw((size[0], size[0]), torch.float32, "cuda", whole=True) if adds else None
-    options = {"precision": "split"}
+    tile = explain(x, x.T, c, precision="split").tile
+    options = {"precision": "split", "tile": f"{tile}/split={splits}"}
     assert explain(x, x.T, c, **options).slices > 1 or (size[1] == 64 and not adds)
     assert_hermitian(gemm(x, x.T, c + c.T if adds else None, **options))
     assert torch.equal(gemm(whole, whole.T, c, **options), reference.gemm(whole, whole.T, c))

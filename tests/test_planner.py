@@ -111,6 +111,13 @@ def test_a_gram_matrix_takes_about_half_the_time(dtype):
     assert explain(a, a.T, batch_invariant=True) == explain(a, b, batch_invariant=True)
 
 
+def test_a_covariance_too_large_to_pack_is_cut_along_k():
+    samples = torch.empty(50_000, 2048)
+    plan = explain(samples.T, samples)
+    # Cutting the result takes four slices, and packs each half of the operand twice.
+    assert 1 < plan.slices < 4 and plan.split_k > plan.slices and plan.scratch_bytes <= 512e6
+
+
 @pytest.mark.parametrize(
     ("sizes", "pays"),
     [

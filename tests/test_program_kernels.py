@@ -223,6 +223,12 @@ def test_float64_compiles(architecture, monkeypatch):
     compile_for(graph, f"{architecture} finish dense float64:K float64:K {SLOTS}", monkeypatch)
 
 
+@pytest.mark.parametrize(("inputs", "stages"), [(0, 4), (1, 4), (2, 3), (3, 3)])
+def test_the_largest_tile_gives_up_a_stage_only_to_stage_its_inputs(inputs, stages):
+    tile, _, staged = _spec.load().tile("wgmma_f8_256x128").with_room_for(0, inputs, 3)
+    assert (tile.stages, staged) == (stages, inputs)
+
+
 def test_a_gated_pair_neither_spills_nor_serialises_the_largest_tile(monkeypatch):
     variant = "sm_90 wgmma_128x256 dense bfloat16:K bfloat16:K in out bfloat16:Aligned"
     log = compile_for(GATED, variant, monkeypatch).log

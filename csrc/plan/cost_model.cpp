@@ -7,6 +7,10 @@
 namespace tilegemm::detail {
 namespace {
 
+// Blocks that find no tile hold up the others' loads. That shows most where groups are empty, which
+// the fit leaves out.
+constexpr double kBlockGroupFactor = 1.3;
+
 class PortableModel : PlanModel {
  public:
   using PlanModel::PlanModel;
@@ -46,7 +50,9 @@ class PortableModel : PlanModel {
           (operand.regular &&
            (!is_fma || (operand.type == sum_type(s_.type) && operand.major == Major::kMN)));
       return lines * tile_.block_k *
-             (in_vectors ? element_bytes(feed) * kBlockByteLoad : kBlockElementLoad);
+             (in_vectors ? element_bytes(feed) * kBlockByteLoad
+              : is_fma   ? kFmaElementLoad
+                         : kBlockElementLoad);
     };
     const double rows = std::min<double>(m_, tile_.block_m),
                  columns = std::min<double>(n_, tile_.block_n);
@@ -55,18 +61,21 @@ class PortableModel : PlanModel {
     const double math = outputs * tile_.block_k * (1 + reads) / multiply_adds_per_clock();
     const double loads = load(s_.a, plan_.a, tile_.block_m) + load(s_.b, plan_.b, tile_.block_n);
     const double value = (is_fma ? kFmaValueStore : kBlockValueStore) +
-                         !only_rounds() * kBlockValueFinish +
+                         !only_rounds() * (is_fma ? kFmaValueFinish : kBlockValueFinish) +
                          s_.d_column_major * (1 + c_bytes_) * kBlockValueTransposed;
+    const double few_waves = (is_fma ? kFmaFewWavesFactor : kFewWavesFactor) * 128 / tile_.threads;
+    const double crowding = (is_fma ? kFmaCrowding : kBlockCrowding) * tile_.threads / 128;
+    const double stacking = is_fma ? kFmaStacking : kBlockStacking;
     const auto round_of = [&](double blocks) {  // On one multiprocessor.
-      const double step = longest((blocks + kFewWavesFactor * 128 / tile_.threads) * (math + loads),
+      const double step = longest((blocks + few_waves) * (math + loads),
                                   kBlockLatency / std::max(1, tile_.stages - 1));
-      return kBlockStart + steps_ * step +
+      return (is_fma ? kFmaStart : kBlockStart) + steps_ * step +
              (is_fma && tile_.stages == 2) * (steps_ + 1) * kTwoStageStep +
-             value * values * (1 + kBlockCrowding * blocks * tile_.threads / 128);
+             value * values * (1 + crowding * blocks);
     };
     const double share = clusters_ / device_.multiprocessors - (rounds - 1) * sharing;
-    const double last = std::min<double>(tile_.blocks_per_sm,
-                                         std::ceil(share) + kBlockStacking * std::min(1.0, share));
+    const double last =
+        std::min<double>(tile_.blocks_per_sm, std::ceil(share) + stacking * std::min(1.0, share));
     return (is_fma ? kFmaLaunch : kBlockLaunch) +
            longest(
                (rounds - 1) * round_of(sharing) + round_of(last),
@@ -102,7 +111,7 @@ class PortableModel : PlanModel {
                  values * (kLaneValueStore + finishes * kLaneValueFinish));
     const double share = clusters_ / device_.multiprocessors;
     const double busiest = (std::ceil(share) + kLaneStacking * std::min(1.0, share)) * work;
-    return kLaneLaunch + kLaneSerialShare * busiest +
+    return (pairs ? kPairedLaunch : kLaneLaunch) + kLaneSerialShare * busiest +
            longest(occupancy().rounds * chain, busiest,
                    kLaneReadFactor * traffic() + partial_sectors(tile_.block_n * result_bytes_));
   }
@@ -174,11 +183,12 @@ double least_microseconds(const Tile& tile, double tiles, const Signature& s,
                    kMathFactor * kPingpongFactor * instructions * tile.block_m / 64 *
                        wgmma_clocks(tile) / 16);
     case Family::kUnaligned:
-      return bound(kLaneLaunch + kLaneCachedStep, kPairedElementIssue * loads / 32);
+      return bound(std::min(kLaneLaunch, kPairedLaunch) + kLaneCachedStep,
+                   kPairedElementIssue * loads / 32);
     case Family::kSmall:
       return bound(kSmallLaunch,
                    (tile.block_k == 1 ? kThreadElementLoad : kWaveElementLoad) * loads);
-    case Family::kFma: return bound(kFmaLaunch + kBlockStart, outputs / kFmaRate);
+    case Family::kFma: return bound(kFmaLaunch + kFmaStart, outputs / kFmaRate);
     default: return bound(kBlockLaunch + kBlockStart, instructions * outputs / kMatrixRate);
   }
 }

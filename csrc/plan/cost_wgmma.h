@@ -106,7 +106,7 @@ class WgmmaModel : PlanModel {
 
   double value_of_c() const {
     if (s_.in_place && c_bytes_ == 4 && s_.d_aligned) return 0;  // TMA adds it.
-    return c_bytes_ / 2 *
+    return c_bytes_ / 2 * (tile_.pingpong ? 1 : kExposedCFactor) *
            (s_.d_column_major ? kValueOfTransposedC
             : s_.d_aligned    ? kValueOfC
                               : kValueOfUnalignedC);
@@ -116,6 +116,7 @@ class WgmmaModel : PlanModel {
     if (!activates()) return 0;
     const double repeats = tile_.block_m / 64 / consumers;
     return repeats * (kSlabActivation * ceil_div(tile_.block_n / plan_.products(), 64) +
+                      kNarrowActivation * (tile_.block_n % 64 != 0) +
                       activates() * kValueActivation * tile_.block_n / 2 *
                           ceil_div(consumers, choice_.cluster_k));
   }
@@ -128,7 +129,8 @@ class WgmmaModel : PlanModel {
     } else if (s_.d_column_major) {
       value += kValueUnalignedTransposed * std::min(1.0, n_ / tile_.block_n);
     } else {
-      value += kValueUnaligned + kUnalignedRun * 2 * result_bytes_ / run_bytes();
+      value += kValueUnaligned + (result_bytes_ == 4) * kValueUnalignedWide +
+               kUnalignedRun * 2 * result_bytes_ / run_bytes();
     }
     if (!plan_.reduces) {
       value = value * outputs_ + (s_.has_bias + s_.has_scales) * kValueBias + value_of_c() +
@@ -165,7 +167,8 @@ class WgmmaModel : PlanModel {
 
     const double instructions = tile_.block_m / 64 * line_bytes / 32 * (plan_.b.planes > 1 ? 6 : 1);
     // Promotion makes a step so long that waiting for a cluster is lost in it.
-    const double drag = kClusterDrag * (choice_.cluster_m * choice_.cluster_n - 1) / tile_.stages;
+    const double drag = (s_.group_axis == Groups::Axis::kRows ? kGroupClusterDrag : kClusterDrag) *
+                        (choice_.cluster_m * choice_.cluster_n - 1) / tile_.stages;
     const bool scales = plan_.a.scaling != Scaling::kNone || plan_.b.scaling != Scaling::kNone;
     const double scaling = plan_.b.scaling == Scaling::kByLine ? kColumnScalesFactor
                            : scales                            ? kScalesFactor
@@ -192,33 +195,38 @@ class WgmmaModel : PlanModel {
         longest(sharing * math * (1 - kIdleGain * (1 - busy)), sharing * loads,
                 kStep + shares * kClusterStep + kInstruction * instructions / consumers +
                     (strays > 0) * kStrayStep + kStrayLine * strays,
-                kLoadLatency / tile_.stages);
+                (s_.grouped() ? kGroupLoadLatency : kLoadLatency) / tile_.stages);
 
+    const int sums = tile_.block_m * tile_.block_n / (128 * consumers);
     const bool spills = consumers > 2 && s_.quantizes_results && s_.outputs > 2;
     // An epilogue hides behind the other consumer's main loop, or the other block's.
-    const double loop = steps_ * step, epilogue = wgmma_epilogue(consumers) *
-                                                  (1 + kPairCrowding * (sharing - 1)) *
-                                                  (spills ? kSpillFactor : 1);
+    const double loop = steps_ * step,
+                 epilogue = wgmma_epilogue(consumers) * (1 + kPairCrowding * (sharing - 1)) *
+                            (spills ? kSpillFactor : 1) * (sums > 128 ? kManySumsFactor : 1);
     const double activations =
         activates() * kValuePingpongActivation * tile_.block_m * tile_.block_n / 128;
-    // A compiled program hides better than the formula, which the constants are fitted to. A pair
-    // has half as much to hide, and under a long load the wider tile's saving of power wins.
-    const double hiding = plan_.products() == 2                   ? 1.05
-                          : s_.program.is_present && cluster <= 2 ? 0.93
-                                                                  : 1;
+    // A compiled program hides its reads better than the formula, which the constants are fitted
+    // to. With none to hide, the wider tile's saving of power wins under a long load.
+    const double hiding = !s_.program.is_present               ? 1
+                          : plan_.products() == 2 || !c_bytes_ ? 1.07
+                          : cluster <= 2                       ? 0.93
+                                                               : 1;
     const double pace =
         tile_.pingpong
             ? hiding * longest(loop + kPingpongCrowding * (epilogue - wgmma_activation(1)),
                                (loop + epilogue) / 2, activations)
         : sharing >= 2 ? longest(loop, loop / 2 + epilogue)
                        : loop + epilogue + burst();
+    // Of an even count, the last tile waits for no epilogue of its own consumer's.
+    const double saved =
+        tile_.pingpong && divides(2, rounds) ? (1 - kTrailingCrowding) * (pace - loop) : 0;
     const double launch = kHopperLaunch + (filled > 0.5) * kExposedStart +
                           (strays > 0) * kStrayLaunch + choice_.placed * kPlacedLaunch +
                           kClusterBlockLaunch * (cluster - 1) * filled;
     const double stored =
         kCacheStoreFactor * tile_.block_m * tile_.block_n * result_bytes_ / choice_.cluster_k;
     return launch + epilogue +
-           longest((rounds - 1) * pace + loop,
+           longest((rounds - 1) * pace + loop - saved,
                    traffic() + drifting() + crossing(true) + crossing(false) +
                        partial_sectors(s_.d_column_major ? kSectorBytes : run_bytes()),
                    cache_traffic(requested * line_bytes + stored / std::max(1.0, steps_)) +

@@ -12,6 +12,7 @@ namespace tilegemm::detail {
 namespace {
 
 constexpr int64_t kMostSplits = 1 << 24;
+constexpr double kMostWaves = 12;  // Of splits, that the search tries.
 
 [[noreturn]] void refuse(std::string_view forced, const std::string& reason) {
   throw std::invalid_argument("tile='" + std::string(forced) + "' " + reason);
@@ -172,8 +173,11 @@ class Search {
       const auto plan = make_plan(s_, choice, device_);
       return plan ? plan->microseconds : HUGE_VAL;
     };
-    const double whole = time();
-    choice.splits = std::min(most_splits(tile), int64_t(fills(choice)));
+    const auto unsplit = make_plan(s_, choice, device_);
+    const double whole = unsplit ? unsplit->microseconds : HUGE_VAL;
+    // Slices of K need splits of their own.
+    const double waves = unsplit && unsplit->slices > 1 ? kMostWaves : 1;
+    choice.splits = std::min(most_splits(tile), int64_t(waves * fills(choice)));
     if (choice.splits < 2) return whole;
     const double split = time();
     choice.splits = choice.cluster_k =
@@ -197,7 +201,7 @@ class Search {
     const Tile& tile = *choice.tile;
     const int size = choice.cluster_size();
     const double gpu_fills = fills(choice);
-    for (const double waves : {0.25, 0.5, 1.0, 2.0, 3.0, 6.0, 12.0}) {
+    for (const double waves : {0.25, 0.5, 1.0, 2.0, 3.0, 6.0, kMostWaves}) {
       const int64_t count = std::min(most_splits(tile), int64_t(waves * gpu_fills));
       if (count <= choice.splits || size > 2) continue;
       choice.splits = count;

@@ -3,6 +3,7 @@
 import argparse
 import collections
 import ctypes
+import itertools
 import json
 import re
 import statistics
@@ -55,6 +56,11 @@ class Timed:
     plans: list[str]
     microseconds: Vector
 
+    @property
+    def stress(self) -> float:
+        """The named suites are shapes that people have, and would be lost among the random ones."""
+        return 1 if self.shape.suite.startswith(("fit", "random")) else 2.5
+
 
 def read(files: Sequence[Path]) -> list[Timed]:
     """Only the plans that today's spec still has."""
@@ -64,7 +70,8 @@ def read(files: Sequence[Path]) -> list[Timed]:
     for row in rows:
         times = {name: it for name, it in row["plans"].items() if name.split("/")[0] in built}
         shape = Shape(**row["shape"])
-        if times:
+        # `bench` leaves most such groups empty, which the model can't know.
+        if times and not (shape.grouped and shape.layout != "tn" and shape.m < 16 * shape.batch):
             timed.append(Timed(shape, row.get("precision"), [*times], np.array([*times.values()])))
     return timed
 
@@ -102,16 +109,13 @@ def fit(
 ) -> Vector:
     """Least squares on logarithms. Plans count most that nearly win, or were ever predicted to."""
     weights = [(timed.microseconds.min() / timed.microseconds) ** 4 for timed in timings]
-    # The named suites are shapes that people have, and would be lost among the random ones.
-    stresses = [1 if timed.shape.suite.startswith(("fit", "random")) else 2.5 for timed in timings]
 
     def residuals(steps: Vector) -> Vector:
         parts = [0.15 * steps]  # A constant that no plan tests stays where it is.
-        for timed, stress, weight, times in zip(
-            timings, stresses, weights, predict(start * np.exp(steps)), strict=True
-        ):
+        predictions = predict(start * np.exp(steps))
+        for timed, weight, times in zip(timings, weights, predictions, strict=True):
             error = np.log(times / timed.microseconds)
-            parts.append(stress * weight * (error - 0.8 * np.average(error, weights=weight)))
+            parts.append(timed.stress * weight * (error - 0.8 * np.average(error, weights=weight)))
         return np.concatenate(parts)
 
     found = 0 * start
@@ -120,6 +124,37 @@ def fit(
             np.maximum(weight, (times.min() / times) ** 4, out=weight)
         found = least_squares(residuals, found, loss="soft_l1", f_scale=0.15, max_nfev=12).x
     return np.asarray(start * np.exp(found))
+
+
+def polish(
+    timings: Sequence[Timed], predict: Callable[[Vector], list[Vector]], start: Vector
+) -> Vector:
+    """Moves one constant at a time, to lose least by the plans that the model would choose."""
+    counts = [len(timed.plans) for timed in timings]
+    firsts = np.cumsum([0, *counts[:-1]])
+    measured = np.log(np.concatenate([timed.microseconds for timed in timings]))
+    stresses = np.array([timed.stress for timed in timings])
+
+    def above_least(logarithms: Vector) -> Vector:
+        return logarithms - np.repeat(np.minimum.reduceat(logarithms, firsts), counts)
+
+    losses = above_least(measured) * (1 + 8 * above_least(measured))  # Bad choices count most.
+
+    def cost(constants: Vector) -> float:
+        predicted = np.log(np.concatenate(predict(constants)))
+        chances = np.exp(-above_least(predicted) / 0.007)  # A near tie may go either way.
+        outcomes = chances * (losses + 0.5 * (predicted - measured) ** 2)
+        expected = np.add.reduceat(outcomes, firsts) / np.add.reduceat(chances, firsts)
+        return float(np.dot(stresses, expected) + 0.7 * np.sum(np.log(constants / start) ** 2))
+
+    best, least = start, cost(start)
+    for step in (1.4, 1.15, 1.4, 1.05, 1.15, 1.02):
+        for index, factor in itertools.product(range(len(start)), (step, 1 / step)):
+            trial = best.copy()
+            trial[index] *= factor
+            if (found := cost(trial)) < least:
+                best, least = trial, found
+    return best
 
 
 def report(title: str, timings: Sequence[Timed], predictions: Sequence[Vector]) -> None:
@@ -150,7 +185,7 @@ def main() -> None:
             timings = read(args.files)
             predict = predictor(library, timings)
     report("before", timings, predict(start))
-    constants = fit(timings, predict, start)
+    constants = polish(timings, predict, fit(timings, predict, start))
     report("after", timings, predict(constants))
     if args.write:
         texts = (np.format_float_positional(it, 3, fractional=False, trim="-") for it in constants)

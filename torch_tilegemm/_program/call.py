@@ -103,6 +103,8 @@ def lower(
         return Call(None, [], program, matrices, sent, (None, None, batch_invariant), given, added)
 
     options: tuple[Any, ...] = offsets, precision, batch_invariant, tile
+    if offsets is precision is tile is a_scale is b_scale is None and not batch_invariant:
+        options = ()  # The op's defaults cost less host time than arguments do.
     scales: list[Tensor] = []
     if a_scale is not None or b_scale is not None:
         plain, blocks = sort_scales(a, rights, a_scale, b_scale, grouped)
@@ -231,9 +233,9 @@ def _sorted_inputs(inputs: Sequence[Input]) -> tuple[list[Tensor], list[float], 
     numbers: list[Any] = []
     kinds: list[Kind] = []
     for x in inputs:
-        if isinstance(x, Tensor) and x.dtype in _INPUT_DTYPES:
+        if isinstance(x, Tensor) and (dtype := x.dtype) in _INPUT_DTYPES:
             tensors.append(x)
-            kinds.append(x.dtype)
+            kinds.append(dtype)
         else:
             numbers.append(x)
             kinds.append(_kind_of_number(x, len(kinds)))
