@@ -175,8 +175,9 @@ class WgmmaModel : PlanModel {
                                                                : 1;
     // While one consumer adds up, the others keep the tensor cores busy.
     const double promotion = tile_.math == Math::kSplit ? kSplitPromotionFactor
-                             : consumers > 2 && !scales ? kCoveredPromotionFactor
-                                                        : kPromotionFactor;
+                             : consumers > 2 && plan_.b.scaling != Scaling::kByLine
+                                 ? kCoveredPromotionFactor
+                                 : kPromotionFactor;
     const double math = scaling * kMathFactor * wgmma_clocks(tile_) * instructions *
                             (promotes ? promotion : 1 + drag) *
                             (tile_.pingpong ? kPingpongFactor : 1) *

@@ -136,7 +136,7 @@ def polish(
     stresses = np.array([timed.stress for timed in timings])
 
     def above_least(logarithms: Vector) -> Vector:
-        return logarithms - np.repeat(np.minimum.reduceat(logarithms, firsts), counts)
+        return np.asarray(logarithms - np.repeat(np.minimum.reduceat(logarithms, firsts), counts))
 
     losses = above_least(measured) * (1 + 8 * above_least(measured))  # Bad choices count most.
 

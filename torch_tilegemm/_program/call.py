@@ -103,7 +103,7 @@ def lower(
         return Call(None, [], program, matrices, sent, (None, None, batch_invariant), given, added)
 
     options: tuple[Any, ...] = offsets, precision, batch_invariant, tile
-    if offsets is precision is tile is a_scale is b_scale is None and not batch_invariant:
+    if offsets is a_scale is b_scale is None and precision is tile is None and not batch_invariant:
         options = ()  # The op's defaults cost less host time than arguments do.
     scales: list[Tensor] = []
     if a_scale is not None or b_scale is not None:

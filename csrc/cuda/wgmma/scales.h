@@ -62,24 +62,20 @@ class StageScales {
     fetch(has_more);
   }
 
-  // For the `repeat`th 64 rows.
+  // For the `repeat`th 64 rows. A row at a time lets its factor stay in the operand reuse cache.
   template <int kCount>
   TILEGEMM_DEVICE void add(int repeat, float* totals, const Array<float, kCount>& part) const {
     TILEGEMM_UNROLL
-    for (int pair = 0; pair < kCount / 2; ++pair) {
-      const int upper = pair / 2 * 4 + pair % 2, column = column_in_square(0, upper);
-      float of_column = 1;
+    for (int index = 0; index < kCount; ++index) {
+      const int half = kByColumn ? index % 2 : index / (kCount / 2);
+      const int pair = kByColumn ? index / 2 : index % (kCount / 2);
+      const int i = pair / 2 * 4 + 2 * half + pair % 2, column = column_in_square(0, i);
+      float factor = of_row_[column / Layout::kTileN % kFactors * kRows + 2 * repeat + half];
       if constexpr (kByColumn) {
-        of_column = of_lane(of_columns_[column / arch::kWaveSize],
-                            column % arch::kWaveSize + lane_ % 4 * 2);
+        factor *= of_lane(of_columns_[column / arch::kWaveSize],
+                          column % arch::kWaveSize + lane_ % 4 * 2);
       }
-      TILEGEMM_UNROLL
-      for (int half = 0; half < 2; ++half) {
-        const float of_row =
-            of_row_[column / Layout::kTileN % kFactors * kRows + 2 * repeat + half];
-        const int i = upper + 2 * half;
-        totals[i] = multiply_add(kByColumn ? of_row * of_column : of_row, part[i], totals[i]);
-      }
+      totals[i] = multiply_add(factor, part[i], totals[i]);
     }
   }
 
