@@ -36,7 +36,10 @@ SANITIZERS = {
     "initcheck": [],  # It must see every kernel's writes.
 }
 # initcheck does not see what TMA stores, so it must not look at whoever reads that.
-BLIND_TO_TMA = ["--check-api-memory-access", "no", "--kernel-name-exclude", "kns=ReduceKernel"]
+BLIND_TO_TMA = [
+    *("--check-api-memory-access", "no"),
+    *("--kernel-name-exclude", "kns=ReduceKernel", "--kernel-name-exclude", "kns=MirrorKernel"),
+]
 # Blocks cooperate on a split through scratch. In a cluster they also share loads, and add up a
 # split in each other's shared memory.
 COOPERATION = {

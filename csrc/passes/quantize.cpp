@@ -188,13 +188,17 @@ struct QuantizeKernel {
     }
   }
 
-  // Or nvcc would hold on to the widened elements, and spill them.
-  static TILEGEMM_DEVICE void keep_narrow([[maybe_unused]] Square& square) {
-#if defined(TILEGEMM_NVIDIA_CODE)
+  // Or the compiler would hold on to the widened elements, and spill them.
+  static TILEGEMM_DEVICE void keep_narrow(Square& square) {
     TILEGEMM_UNROLL
-    for (int i = 0; i < kSide * Words::kSize; ++i)
-      asm volatile("" : "+r"(square[i / Words::kSize][i % Words::kSize]));
+    for (int i = 0; i < kSide * Words::kSize; ++i) {
+      [[maybe_unused]] uint32_t& word = square[i / Words::kSize][i % Words::kSize];
+#if defined(TILEGEMM_NVIDIA_CODE)
+      asm volatile("" : "+r"(word));
+#elif defined(TILEGEMM_AMD_CODE)
+      asm volatile("" : "+v"(word));
 #endif
+    }
   }
 
   // For one row or column of the block. It stores the scale too.
