@@ -121,8 +121,12 @@ class WgmmaModel : PlanModel {
                           ceil_div(consumers, choice_.cluster_k));
   }
 
+  double thread_values(int consumers) const {
+    return tile_.block_m * tile_.block_n / (128.0 * consumers);
+  }
+
   double wgmma_epilogue(int consumers) const {
-    const double values = tile_.block_m * tile_.block_n / (128.0 * consumers);
+    const double values = thread_values(consumers);
     double value = kValueStore + (result_bytes_ == 4) * kValueWide;
     if (has_aligned_stores()) {
       value += (!s_.d_column_major && tile_.block_n % 64 != 0) * kValueNarrow;
@@ -198,12 +202,12 @@ class WgmmaModel : PlanModel {
                     (strays > 0) * kStrayStep + kStrayLine * strays,
                 (s_.grouped() ? kGroupLoadLatency : kLoadLatency) / tile_.stages);
 
-    const int sums = tile_.block_m * tile_.block_n / (128 * consumers);
     const bool spills = consumers > 2 && s_.quantizes_results && s_.outputs > 2;
     // An epilogue hides behind the other consumer's main loop, or the other block's.
     const double loop = steps_ * step,
                  epilogue = wgmma_epilogue(consumers) * (1 + kPairCrowding * (sharing - 1)) *
-                            (spills ? kSpillFactor : 1) * (sums > 128 ? kManySumsFactor : 1);
+                            (spills ? kSpillFactor : 1) *
+                            (thread_values(consumers) > 128 ? kManySumsFactor : 1);
     const double activations =
         activates() * kValuePingpongActivation * tile_.block_m * tile_.block_n / 128;
     // A compiled program hides its reads better than the formula, which the constants are fitted

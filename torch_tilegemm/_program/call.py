@@ -103,13 +103,13 @@ def lower(
         return Call(None, [], program, matrices, sent, (None, None, batch_invariant), given, added)
 
     options: tuple[Any, ...] = offsets, precision, batch_invariant, tile
-    if offsets is a_scale is b_scale is None and precision is tile is None and not batch_invariant:
-        options = ()  # The op's defaults cost less host time than arguments do.
     scales: list[Tensor] = []
     if a_scale is not None or b_scale is not None:
         plain, blocks = sort_scales(a, rights, a_scale, b_scale, grouped)
         scales, options = [x for x in plain if x is not None], options + blocks
         given = given[0], (*inputs, *plain)
+    elif not grouped and precision is tile is None and not batch_invariant:
+        options = ()  # The op's defaults cost less host time than arguments do.
     program = program_of(epilogue, Signature(*common, max(ranks), len(scales)), numbers)
     if program.shaped_by:
         shape = product_shape(a, rights[0], grouped)
