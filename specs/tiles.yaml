@@ -418,6 +418,17 @@ tiles:
   - {name: paired_128x64x64, family: unaligned, architectures: [sm_*], types: [float16, bfloat16],
      block: [128, 64, 64], wave: [32, 32], stages: 3, blocks_per_sm: 2}
 
+  # mma.sync on a few rows and a 4-bit weight. The wider ones need an A100's shared memory.
+  - &decoding {name: decoding_16x64, family: decoding, architectures: [sm_*],
+     types: [float16, bfloat16], block: [16, 64, 256], wave: [16, 32, 64], stages: 3}
+  - {<<: *decoding, name: decoding_16x64_s5, architectures: [sm_90], stages: 6}
+  - {<<: *decoding, name: decoding_16x32, architectures: [sm_80, sm_90], block: [16, 32, 512], stages: 4}
+  - {<<: *decoding, name: decoding_16x128, architectures: [sm_80, sm_90], block: [16, 128, 256], wave: [16, 64, 64], stages: 4}
+  - {<<: *decoding, name: decoding_16x128_w16, architectures: [sm_90], block: [16, 128, 256], wave: [16, 32, 64], stages: 6}
+  - {<<: *decoding, name: decoding_8x128, architectures: [sm_90], block: [8, 128, 512], wave: [8, 64, 64], stages: 4}
+  - {<<: *decoding, name: decoding_8x32, architectures: [sm_90], block: [8, 32, 512], wave: [8, 32, 64], stages: 4, blocks_per_sm: 2}
+  - {<<: *decoding, name: decoding_32x128, architectures: [sm_90], block: [32, 128, 256], wave: [32, 32, 128], stages: 4}
+
   # TMA and wgmma: Hopper.
   - {name: wgmma_128x256, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
      block: [128, 256, 64], wave: [64, 256], stages: 4}
@@ -461,6 +472,12 @@ tiles:
      block: [64, 256, 64], wave: [64, 256], stages: 4, schedule: pingpong}
   - {name: wgmma_pingpong_64x64, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
      block: [64, 64, 64], wave: [64, 64], stages: 12, schedule: pingpong}
+  - {name: wgmma_4bit_256x128, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
+     block: [256, 128, 64], wave: [128, 128], stages: 4, decoders: 1}
+  - {name: wgmma_4bit_128x128, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
+     block: [128, 128, 64], wave: [64, 128], stages: 6, decoders: 2}
+  - {name: wgmma_4bit_64x128, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
+     block: [64, 128, 64], wave: [64, 128], stages: 9, decoders: 3}
   - {name: wgmma_i8_128x192, family: wgmma, architectures: [sm_90], types: [int8],
      block: [128, 192, 128], wave: [64, 192], stages: 5}
   - {name: wgmma_i8_128x128, family: wgmma, architectures: [sm_90], types: [int8],

@@ -26,6 +26,7 @@ from torch_tilegemm import Tile
 from torch_tilegemm._tools.cli.check import OTHER_SUBJECTS
 
 CHECK = [sys.executable, "-m", "torch_tilegemm", "check"]
+TILES = torch_tilegemm.tiles(decoding=True)
 UNFORCED = list(OTHER_SUBJECTS)
 ONLY_OURS = ["--kernel-name", "kns=tilegemm"]
 REPORTING = ["--error-exitcode", "1", "--print-limit", "12", "--show-backtrace", "no"]
@@ -84,12 +85,12 @@ def run_check(command: Sequence[str], timeout: float, **variables: str) -> Outco
 def summarise(name: str, outcomes: Sequence[Outcome]) -> bool:
     passed, failed = sum(each.passed for each in outcomes), sum(not each.clean for each in outcomes)
     verdict = f"{failed} of {len(outcomes)} processes FAILED" if failed else "none wrong"
-    print(f"{name}: {passed:,} cases over {len(torch_tilegemm.tiles())} tiles, {verdict}")
+    print(f"{name}: {passed:,} cases over {len(TILES)} tiles, {verdict}")
     return not failed
 
 
 def subjects() -> list[str]:
-    return [*(tile.name for tile in torch_tilegemm.tiles()), *UNFORCED]
+    return [*(tile.name for tile in TILES), *UNFORCED]
 
 
 def random_cases(args: argparse.Namespace) -> bool:
@@ -106,7 +107,7 @@ def sanitizers(args: argparse.Namespace) -> bool:
     if program is None:
         print("sanitizers: FAILED: compute-sanitizer is not on PATH")
         return False
-    portable = [tile.name for tile in torch_tilegemm.tiles() if tile.family != "wgmma"]
+    portable = [tile.name for tile in TILES if tile.family != "wgmma"]
     others = [name for name in subjects() if name not in portable]
     may_use_tma = others if others != UNFORCED else []
     count = math.ceil(args.jobs / len(SANITIZERS) / 2)
@@ -118,7 +119,7 @@ def sanitizers(args: argparse.Namespace) -> bool:
         if tool == "initcheck" and share[0] in may_use_tma:
             options += BLIND_TO_TMA
         if tool == "initcheck":  # A program's kernel may read what TMA stored, under any plan.
-            share = [name for name in share if name not in ("programs", "blocks")] or ["planner"]
+            share = [name for name in share if OTHER_SUBJECTS.get(name, 1) == 1] or ["planner"]
         command = [program, "--tool", tool, *options, *CHECK, *cases, f"--tiles={','.join(share)}"]
         # Each tensor is then an allocation of its own, whose bounds the tools know.
         return run_check(command, args.timeout, PYTORCH_NO_CUDA_MEMORY_CACHING="1")
@@ -133,7 +134,7 @@ def sanitizers(args: argparse.Namespace) -> bool:
 
 
 def repeats(args: argparse.Namespace) -> bool:
-    calls = [call for tile in torch_tilegemm.tiles() for call in cooperating_calls(tile)]
+    calls = [call for tile in TILES for call in cooperating_calls(tile)]
     load = load_on_another_stream()
     unstable = [call["tile"] for call in calls if not is_repeatable(call, args.repeats, load)]
     clustered = sum("cluster" in call["tile"] for call in calls)
@@ -148,7 +149,8 @@ def cooperating_calls(tile: Tile) -> Iterator[dict[str, Any]]:
         return
     m, n, k = 5 * tile.block_m - 8, 3 * tile.block_n + 8, 12 * tile.block_k
     a, b = (torch.randn(rows, k, device="cuda").mul(4).to(tile.dtypes[0]) for rows in (m, n))
-    operands: dict[str, Any] = {"a": a, "b": b.T}
+    weight = torch_tilegemm.quantize_weight(b) if tile.decodes else b
+    operands: dict[str, Any] = {"a": a, "b": weight.T}
     if "tf32" in tile.name:
         operands["precision"] = "tf32"
     for choices in COOPERATION.get(tile.family, ["split=4"]):

@@ -16,7 +16,9 @@ if not _library.command_needs_no_ops():
     )
     from ._ops.api import fused_gemm, gemm, gemm_, grouped_gemm
     from ._ops.float8 import quantize
+    from ._ops.four_bit import quantize_weight
     from ._ops.plans import Plan, Tile, explain, tiles
+    from ._ops.quantized_weight import QuantizedWeight
     from ._patch import patch, summary, unpatch
     from ._routing.compare import Comparison, compare
     from ._routing.policy import disable, enable, enabled
@@ -28,6 +30,7 @@ __all__ = [
     "GEMM_OPS",
     "Comparison",
     "Plan",
+    "QuantizedWeight",
     "Report",
     "Tile",
     "compare",
@@ -46,6 +49,7 @@ __all__ = [
     "nn",
     "patch",
     "quantize",
+    "quantize_weight",
     "reference",
     "report",
     "summary",

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-__all__ = ["TRANSFORMS", "fused_gemm", "gemm", "grouped_gemm", "quantize"]
+__all__ = ["TRANSFORMS", "dequantize", "fused_gemm", "gemm", "grouped_gemm", "quantize"]
 
 _Transform = str | Callable[[Tensor], Tensor]
 
@@ -37,7 +37,7 @@ _WITHOUT_INFINITY = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5
 
 def gemm(
     a: Tensor,
-    b: Tensor,
+    b: Any,
     c: Tensor | None = None,
     alpha: complex = 1,
     beta: complex = 1,
@@ -55,6 +55,7 @@ def gemm(
     tile: str | None = None,
 ) -> Tensor:
     """What `torch_tilegemm.gemm` computes."""
+    b = _values(b, a)
     dtype = out_dtype or _default_dtype(a, b, scaled=a_scale is not None or b_scale is not None)
     wide = torch.int64 if dtype == torch.int32 else torch.float64
     a_scale, b_scale = (x if x is None else x.double() for x in (a_scale, b_scale))
@@ -101,7 +102,7 @@ def gemm(
 
 def grouped_gemm(
     a: Tensor,
-    b: Tensor,
+    b: Any,
     offsets: Tensor,
     bias: Tensor | None = None,
     *,
@@ -115,6 +116,7 @@ def grouped_gemm(
 
     An end is raised to the one before it, and lowered to the length of the axis.
     """
+    b = _values(b, a)
     precision = precision if b.dim() == 3 else None  # Groups along the sum are never quantised.
     product = functools.partial(
         gemm, activation=activation, out_dtype=out_dtype, precision=precision
@@ -134,8 +136,8 @@ def grouped_gemm(
 
 
 def fused_gemm(
-    a: Tensor,
-    b: Tensor | Sequence[Tensor],
+    a: Tensor | Sequence[Tensor],
+    b: Any,
     epilogue: Callable[..., Any],
     *inputs: Tensor | float,
     offsets: Tensor | None = None,
@@ -147,16 +149,19 @@ def fused_gemm(
     tile: str | None = None,
 ) -> Any:
     """What `torch_tilegemm.fused_gemm` computes."""
-    rights = [b] if isinstance(b, Tensor) else list(b)
-    floating = _default_dtype(a, rights[0], scaled=True)
+    lefts = [a] if isinstance(a, Tensor) else list(a)
+    is_pair = isinstance(b if isinstance(a, Tensor) else b[0], Sequence)
+    sums = [[it] if isinstance(a, Tensor) else it for it in (b if is_pair else [b])]
+    rights = [[*map(_values, each, lefts)] for each in sums]
+    floating = _default_dtype(lefts[0], rights[0][0], scaled=True)
     b_scales = list(b_scale) if isinstance(b_scale, Sequence) else [b_scale] * len(rights)
-    reductions = _Reductions()
+    reductions, length = _Reductions(), len(lefts[0])
 
     def run(
-        a: Tensor, rights: list[Tensor], b_scales: list[Any], a_scale: Any, *inputs: Any
+        lefts: list[Tensor], rights: list[Any], b_scales: list[Any], a_scale: Any, *inputs: Any
     ) -> Any:
-        options: Any = {"a_scale": a_scale, "precision": precision, "out_dtype": torch.float64}
-        products = [gemm(a, x, b_scale=y, **options) for x, y in zip(rights, b_scales, strict=True)]
+        pairs = zip(rights, b_scales, strict=True)
+        products = [_sum(lefts, terms, a_scale, scale, precision) for terms, scale in pairs]
         wide = [
             x.double() if isinstance(x, Tensor) and x.is_floating_point() else x for x in inputs
         ]
@@ -164,20 +169,19 @@ def fused_gemm(
             return epilogue(*products, *wide)
 
     if offsets is None:
-        returned = run(a, rights, b_scales, a_scale, *inputs)
+        returned = run(lefts, rights, b_scales, a_scale, *inputs)
         results = _listed(returned)
     else:
         b_scales = [
             x.reshape(len(x), 1, -1) if x is not None and x.numel() > 1 and x.dim() < 3 else x
             for x in b_scales
         ]
-        *groups, rest = _groups(offsets, len(a))
+        *groups, rest = _groups(offsets, length)
         parts = []
         for index, rows in [*enumerate(groups), (None, slice(0, 0))]:  # The last gives the forms.
             cut = functools.partial(_of_group, index, rows)
-            part = run(
-                a[rows], [*map(cut, rights)], [*map(cut, b_scales)], *map(cut, (a_scale, *inputs))
-            )
+            operands = [it[rows] for it in lefts], [[*map(cut, terms)] for terms in rights]
+            part = run(*operands, [*map(cut, b_scales)], *map(cut, (a_scale, *inputs)))
             parts.append(_listed(returned := part))
         results = _listed(returned)
 
@@ -185,7 +189,7 @@ def fused_gemm(
     if offsets is not None:
         pieces = zip(*parts, strict=True)
         results = [
-            _joined(x, dim, len(a) - rest.start) for x, dim in zip(pieces, dims, strict=True)
+            _joined(x, dim, length - rest.start) for x, dim in zip(pieces, dims, strict=True)
         ]
     dtypes = out_dtype if isinstance(out_dtype, Sequence) else [out_dtype] * len(results)
     for index, (result, dim, dtype) in enumerate(zip(results, dims, dtypes, strict=True)):
@@ -208,6 +212,34 @@ def quantize(
     # On a GPU, a Python divisor would become a multiplication, whose last bit decides ties.
     scales = largest.clamp(min=2.0**-110) / torch.full_like(largest, torch.finfo(dtype).max)
     return (x * _spread_scales(scales.reciprocal(), x.shape)).to(dtype), scales
+
+
+def dequantize(weight: Any, dtype: torch.dtype = torch.float32) -> Tensor:
+    """What a `QuantizedWeight` stands for. Here float32 is part of the rule, but for float64."""
+    wide = torch.float64 if dtype == torch.float64 else torch.float32
+    table = torch.tensor(weight.table, dtype=torch.float32, device=weight.device).to(wide)
+    halves = weight.codes % 16, weight.codes // 16
+    codes = torch.stack(halves[::-1] if weight.high_first else halves, -1).flatten(-2)
+    group = codes.shape[-1] // max(1, weight.scales.shape[-1])
+    values: Tensor = table[codes.long()] * weight.scales.to(wide).repeat_interleave(group, -1)
+    return (values.mT if weight.is_transposed else values).to(dtype)
+
+
+def _values(b: Any, a: Tensor) -> Tensor:
+    return b if isinstance(b, Tensor) else dequantize(b, a.dtype)
+
+
+def _sum(
+    lefts: list[Tensor], rights: list[Tensor], a_scale: Any, b_scale: Any, precision: Any
+) -> Any:
+    """Only the deepest term is rounded to float8."""
+    deepest = max(range(len(lefts)), key=lambda it: lefts[it].shape[-1])
+    options: Any = {"a_scale": a_scale, "b_scale": b_scale, "out_dtype": torch.float64}
+    products = [
+        gemm(a, b, precision=precision if index == deepest else None, **options)
+        for index, (a, b) in enumerate(zip(lefts, rights, strict=True))
+    ]
+    return functools.reduce(torch.add, products)
 
 
 def _spread_scales(scales: Tensor, shape: Sequence[int]) -> Tensor:

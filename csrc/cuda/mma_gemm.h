@@ -22,7 +22,7 @@ struct Storage {
 
 template <class Config, class Program>
 struct MmaKernel {
-  using Params = Launch;
+  using Params = LaunchOf<Config>;
   static constexpr bool kOnTarget = Config::kOnTarget;
   static constexpr bool kAwaitsPriorKernel = true;
   static constexpr int kThreads = Config::kThreads;
@@ -113,7 +113,7 @@ struct MmaKernel {
   }
 
   template <class T, Major kAMajor, Major kBMajor>
-  static TILEGEMM_DEVICE void main_loop(const Launch& launch, const WorkItem& item,
+  static TILEGEMM_DEVICE void main_loop(const Params& launch, const WorkItem& item,
                                         Sums (&sums)[Program::kProducts]) {
     using Tiling = TilingOf<T>;
     using A = Operand<typename Tiling::A, typename Config::template A<kAMajor>>;
@@ -127,14 +127,16 @@ struct MmaKernel {
     };
     const auto make_b = [&](const Panel& panel)
                             TILEGEMM_INLINE_LAMBDA { return B(panel, launch.b_plane_stride); };
-    run_pipeline<Config, kBlockK / Tiling::Atom::kK>(
-        A(panel_of_a(launch, item), launch.a_plane_stride),
-        operands_of_b<Program::kProducts>(launch, item, make_b), item, multiply);
+    for_each_term(launch, item, [&](const auto& term, const WorkItem& part) TILEGEMM_INLINE_LAMBDA {
+      run_pipeline<Config, kBlockK / Tiling::Atom::kK>(
+          A(panel_of_a(term, part), launch.a_plane_stride),
+          operands_of_b<Program::kProducts>(term, part, make_b), part, multiply);
+    });
   }
 
   // One work item per block. In a loop over them, the compiler would compute the addresses of
   // every main loop up front, and spill them.
-  static TILEGEMM_DEVICE void run(const Launch& launch) {
+  static TILEGEMM_DEVICE void run(const Params& launch) {
     WorkItem item;
     if (!find_item<Config>(launch, item)) return;
 

@@ -125,6 +125,15 @@ struct Rounding : ProgramBase {
   }
 };
 
+// For a kernel that is compiled to leave its sums to the passes after it.
+struct StoringSums : ProgramBase {
+  template <class Subtile>
+  static TILEGEMM_DEVICE void run(Subtile& subtile) {
+    using Sum = typename Subtile::Sum;
+    subtile.write(Slot<Sum, Form::kAny>{slot::kD}, subtile.sums(Sum{}, 0));
+  }
+};
+
 template <class Program>
 inline constexpr bool kIsFormula = std::is_same_v<Program, Formula<>>;
 

@@ -59,10 +59,9 @@ class MatrixLoop {
   };
 
  public:
-  TILEGEMM_DEVICE MatrixLoop(const Launch& launch, const WorkItem& item)
-      : a_(panel_of_a(launch, item)),
-        b_(operands_of_b<kProducts>(launch, item,
-                                    [](const Panel& panel) { return FeedOfB(panel); })),
+  TILEGEMM_DEVICE MatrixLoop(const Launch& launch, const auto& term, const WorkItem& item)
+      : a_(panel_of_a(term, item)),
+        b_(operands_of_b<kProducts>(term, item, [](const Panel& panel) { return FeedOfB(panel); })),
         scales_(launch, item),
         depth_(item.k_end - item.k_begin) {}
 
@@ -191,7 +190,7 @@ class MatrixLoop {
 // registers.
 template <class Config, class Program, Major kAMajor, Major kBMajor>
 struct MatrixKernel {
-  using Params = Launch;
+  using Params = LaunchOf<Config>;
   using OrderOfA = typename Config::template A<kAMajor>;
   using OrderOfB = typename Config::template B<kBMajor>;
   static constexpr bool kOnTarget = Config::kOnTarget;
@@ -201,7 +200,7 @@ struct MatrixKernel {
 
   // The planner gives each work item a block. A loop over items would cost a quarter more
   // registers, for addresses that the compiler then keeps from one item to the next.
-  static TILEGEMM_DEVICE void run(const Launch& launch) {
+  static TILEGEMM_DEVICE void run(const Params& launch) {
     const uint32_t blocks = arch::block_count();
     WorkQueue queue(launch, Config::kBlockM, Config::kBlockN,
                     order_by_die(arch::block_index(), blocks), blocks);
@@ -212,9 +211,11 @@ struct MatrixKernel {
     MatrixSums<Config, Program, OrderOfA, OrderOfB> sums;
     const auto multiply = [&]<class T, class U>(TypeTag<T>, TypeTag<U>) TILEGEMM_INLINE_LAMBDA {
       with_scales<T, U>(launch, [&](auto scales) TILEGEMM_INLINE_LAMBDA {
-        MatrixLoop<Config, Program::kProducts, T, U, OrderOfA, OrderOfB, decltype(scales)::value>(
-            launch, item)
-            .run(sums);
+        using Loop = MatrixLoop<Config, Program::kProducts, T, U, OrderOfA, OrderOfB,
+                                decltype(scales)::value>;
+        for_each_term(launch, item,
+                      [&](const auto& term, const WorkItem& part)
+                          TILEGEMM_INLINE_LAMBDA { Loop(launch, term, part).run(sums); });
       });
     };
     with_listed_type<Config::kTypes>(launch.a.type, [&](auto a) TILEGEMM_INLINE_LAMBDA {
@@ -231,7 +232,7 @@ struct MatrixKernel {
   // Checkpoints are e4m3, so only that has a loop of its own for blocks of columns.
   template <class T, class U, class Visit>
   static TILEGEMM_DEVICE void with_scales([[maybe_unused]] const Launch& launch, Visit visit) {
-    if constexpr (Config::kTakesBlockScales) {
+    if constexpr (Config::kTakesBlockScales && !Config::kSums) {
       const BlockScales& b = launch.b_scales;
       if (launch.a_scales.matrix.data || b.matrix.data) {
         if constexpr (!kIsE5M2<T> && !kIsE5M2<U>) {

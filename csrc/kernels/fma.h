@@ -14,7 +14,7 @@ namespace tilegemm::detail {
 
 template <class Config, class Program>
 struct FmaKernel {
-  using Params = Launch;
+  using Params = LaunchOf<Config>;
   using Sum = typename Config::Sum;
   static constexpr bool kOnTarget = Config::kOnTarget;
   static constexpr bool kAwaitsPriorKernel = true;
@@ -128,7 +128,7 @@ struct FmaKernel {
   using Sums = RegisterTile<
       Sum, Distribution<typename A::template Lines<B::kMine>, typename B::template Lines<1>>>;
 
-  static TILEGEMM_DEVICE void run(const Launch& launch) {
+  static TILEGEMM_DEVICE void run(const Params& launch) {
     WorkItem item;
     if (!find_item<Config>(launch, item)) return;
 
@@ -141,9 +141,11 @@ struct FmaKernel {
     };
     const auto make_b = [&](const Panel& panel)
                             TILEGEMM_INLINE_LAMBDA { return B(panel, launch.a.type); };
-    run_pipeline<Config, kBlockK / kStepK>(A(panel_of_a(launch, item), launch.a.type),
-                                           operands_of_b<Program::kProducts>(launch, item, make_b),
-                                           item, multiply);
+    for_each_term(launch, item, [&](const auto& term, const WorkItem& part) TILEGEMM_INLINE_LAMBDA {
+      run_pipeline<Config, kBlockK / kStepK>(A(panel_of_a(term, part), launch.a.type),
+                                             operands_of_b<Program::kProducts>(term, part, make_b),
+                                             part, multiply);
+    });
     // Vector stores would tie each sum to the register bank of the b that it meets, and most
     // multiply-adds would then take two cycles.
     finish_tile<Program, kThreads, kSharedBytes, /*kOneByOne=*/sizeof(Sum) == 4>(launch, item,

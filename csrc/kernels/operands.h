@@ -5,7 +5,7 @@
 #include <type_traits>
 
 #include "kernels/forms.h"
-#include "kernels/schedule.h"
+#include "kernels/terms.h"
 #include "tile/tensor.h"
 
 namespace tilegemm::detail {
@@ -50,29 +50,30 @@ struct Panel {
   }
 };
 
-TILEGEMM_DEVICE Panel panel_of_a(const Launch& launch, const WorkItem& item) {
-  const Matrix& a = launch.a;
+// The `operands` are a Launch, or one of its terms.
+TILEGEMM_DEVICE Panel panel_of_a(const auto& operands, const WorkItem& item) {
+  const Matrix& a = operands.a;
   const int64_t offset = item.outer * a.outer_stride + item.inner * a.inner_stride +
                          item.row * a.row_stride + item.k_begin * a.column_stride;
   return {a.data, offset, a.row_stride, a.column_stride, item.k_end - item.k_begin, item.rows};
 }
 
-TILEGEMM_DEVICE Panel panel_of_b(const Launch& launch, const WorkItem& item, int product = 0) {
-  const Matrix& b = launch.b;
+TILEGEMM_DEVICE Panel panel_of_b(const auto& operands, const WorkItem& item, int product = 0) {
+  const Matrix& b = operands.b;
   const int64_t offset = item.outer * b.outer_stride + item.inner * b.inner_stride +
                          item.column * b.column_stride + item.k_begin * b.row_stride;
-  const void* data = product == 0 ? b.data : launch.second_b;
+  const void* data = product == 0 ? b.data : operands.second_b;
   return {data, offset, b.column_stride, b.row_stride, item.k_end - item.k_begin, item.columns};
 }
 
 // An Operand for each product: make(its panel of b).
 template <int kProducts, class Make>
-TILEGEMM_DEVICE auto operands_of_b(const Launch& launch, const WorkItem& item, Make make) {
-  using Operands = Array<decltype(make(Panel{})), kProducts>;
+TILEGEMM_DEVICE auto operands_of_b(const auto& operands, const WorkItem& item, Make make) {
+  using Each = Array<decltype(make(Panel{})), kProducts>;
   if constexpr (kProducts == 1) {
-    return Operands{make(panel_of_b(launch, item))};
+    return Each{make(panel_of_b(operands, item))};
   } else {
-    return Operands{make(panel_of_b(launch, item, 0)), make(panel_of_b(launch, item, 1))};
+    return Each{make(panel_of_b(operands, item, 0)), make(panel_of_b(operands, item, 1))};
   }
 }
 

@@ -11,6 +11,8 @@ namespace tilegemm::detail {
 
 inline constexpr int kSectorBytes = 32;  // The least that the L2 cache moves.
 
+inline constexpr int kMostTerms = 8;  // Of a sum of products.
+
 // Two levels cover broadcasting and permuted attention heads. The binding loops over any more.
 struct Batch {
   int64_t outer = 1;
@@ -198,6 +200,21 @@ struct Launch {
   BlockScales b_scales;
   void* second_b_scales = nullptr;
   Matrix result_scales;  // Of a program's float8 outputs. Its inner batch steps through them.
+};
+
+// One term of a sum: see terms.h. It has the types and orders of the launch's own operands.
+struct LaunchTerm {
+  int64_t k_begin;
+  int64_t k;
+  Matrix a;
+  Matrix b;
+  void* second_b;
+};
+
+// Only kernels that are compiled for a sum take these. They would lengthen every other launch.
+struct SumLaunch : Launch {
+  int count;
+  LaunchTerm terms[kMostTerms];
 };
 
 // The small family has an order of its own.

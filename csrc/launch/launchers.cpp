@@ -38,20 +38,36 @@ bool rounds_in_runs(const Launch& launch, int run) {
          epilogue.outputs[slot::kD].type == launch.a.type && has_whole_runs;
 }
 
+void start_blocks(const KernelHandle& kernel, const Launch& launch, Terms terms,
+                  const Stream& stream) {
+  if (terms.size() < 2) return start(kernel, {launch.blocks}, stream, &launch);
+  SumLaunch sum{launch};
+  for (const Term& it : terms)
+    sum.terms[sum.count++] = {it.k_begin, it.k, it.a.matrix, it.b[0].matrix, it.b[1].matrix.data};
+  start(kernel, {launch.blocks}, stream, &sum);
+}
+
 }  // namespace
 
 void launch_blocks(const Tile& tile, const KernelHandle* compiled, const Launch& launch,
-                   const Stream& stream) {
-  start(compiled ? *compiled : tile.kernel(0), {launch.blocks}, stream, &launch);
+                   Terms terms, const Stream& stream) {
+  start_blocks(compiled ? *compiled : tile.kernel(0), launch, terms, stream);
+}
+
+void launch_decoding(const Tile& tile, const KernelHandle* compiled, const Launch& launch,
+                     Terms terms, const Stream& stream) {
+  const Encoded& b = terms[0].b[0].encoded;
+  const DecodingLaunch params{launch, b.scales, *b.encoding};
+  start(compiled ? *compiled : tile.kernel(0), {launch.blocks}, stream, &params);
 }
 
 void launch_by_orders(const Tile& tile, const KernelHandle* compiled, const Launch& launch,
-                      const Stream& stream) {
+                      Terms terms, const Stream& stream) {
   const int variant = 2 * (launch.a_major == Major::kMN) + (launch.b_major == Major::kMN);
-  start(compiled ? *compiled : tile.kernel(variant), {launch.blocks}, stream, &launch);
+  start_blocks(compiled ? *compiled : tile.kernel(variant), launch, terms, stream);
 }
 
-void launch_by_threads(const Tile& tile, const KernelHandle*, const Launch& launch,
+void launch_by_threads(const Tile& tile, const KernelHandle*, const Launch& launch, Terms,
                        const Stream& stream) {
   SmallLaunch small = with_longer_level_inside(launch);
   // Along each axis, the fewest threads that need no more work items than the most would.
@@ -65,7 +81,7 @@ void launch_by_threads(const Tile& tile, const KernelHandle*, const Launch& laun
   start(tile.kernel(rounds_in_runs(launch, tile.block_n)), {small.items}, stream, &small);
 }
 
-void launch_by_waves(const Tile& tile, const KernelHandle*, const Launch& launch,
+void launch_by_waves(const Tile& tile, const KernelHandle*, const Launch& launch, Terms,
                      const Stream& stream) {
   SmallLaunch small = with_longer_level_inside(launch);
   count_items(small, tile, 1);

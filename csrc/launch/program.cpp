@@ -46,6 +46,7 @@ void Variant::describe_slots(const Epilogue& epilogue, int64_t n) {
 
 std::string Variant::text(const Device& device) const {
   std::string text = device.architecture + " " + tile->name + (is_grouped ? " grouped" : " dense");
+  text += std::string(" ") + (is_sum ? name_of(tail_type) : "alone");
   for (const int i : {0, 1}) {
     text += std::string(" ") + name_of(operand_types[i]) + (majors[i] == Major::kK ? ":K" : ":MN");
   }

@@ -51,10 +51,14 @@ struct Variant {
   std::string text(const Device&) const;
 
   const Tile* tile;
-  uint32_t is_grouped;
+  bool is_grouped;
+  bool is_sum;
+  DType tail_type;  // Of a sum's terms after the first.
+  uint8_t spare;
   DType operand_types[2];
   Major majors[2];
-  Slot inputs[kInputSlots], outputs[kOutputSlots];
+  Slot inputs[kInputSlots],
+      outputs[kOutputSlots];  // With no output, the kernel only stores its sums.
   uint32_t unused = 0;
 };
 

@@ -3,18 +3,31 @@
 
 #include <span>
 
-#include "kernels/params.h"
+#include "launch/operands.h"
 #include "launch/runtime.h"
 
 namespace tilegemm::detail {
 
-enum class Family : uint8_t { kFma, kSmall, kMma, kUnaligned, kWgmma, kMfma, kWmma, kEpilogue };
+enum class Family : uint8_t {
+  kFma,
+  kSmall,
+  kMma,
+  kUnaligned,
+  kWgmma,
+  kMfma,
+  kWmma,
+  kDecoding,
+  kEpilogue
+};
 
 struct Tile;
 
 // `compiled` is the tile's kernel for a program. If it is null, the tile's own runs the formula.
-using Launcher = void(const Tile&, const KernelHandle* compiled, const Launch&, const Stream&);
-Launcher launch_blocks, launch_by_orders, launch_by_threads, launch_by_waves, launch_wgmma;
+// The launch has the operands of the first term.
+using Launcher = void(const Tile&, const KernelHandle* compiled, const Launch&, Terms,
+                      const Stream&);
+Launcher launch_blocks, launch_by_orders, launch_by_threads, launch_by_waves, launch_decoding,
+    launch_wgmma;
 
 // A row of the table that is generated from the spec. _spec/tile.py explains the abilities.
 struct Tile {
@@ -49,6 +62,8 @@ struct Tile {
   int reduced_rows;
   bool takes_block_scales;
   bool quantizes_results;
+  bool takes_wide_terms;
+  int decoders;
 
   Launcher* launch;
   const KernelHandle& (*kernel)(int variant);

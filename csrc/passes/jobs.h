@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "kernels/params.h"
+#include "kernels/encoding.h"
 
 namespace tilegemm::detail {
 
@@ -27,6 +27,17 @@ struct Quantize {
   // 128 x 128 is made. Its scales are powers of two as well, so no value is rounded again, unless
   // it becomes subnormal.
   Matrix source_scales;
+};
+
+// Both matrices have a row for each line of the weight, and any strides.
+struct Decode {
+  Matrix codes;
+  GroupScales scales;
+  Encoding encoding;
+  Matrix target;  // Of float32 or 16 bits.
+  int64_t lines = 0;
+  int64_t length = 0;  // In codes.
+  Batch batch;
 };
 
 // Copies each token to the rows of the experts that it chose, or `collects` the sum of those rows.

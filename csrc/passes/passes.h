@@ -43,6 +43,7 @@ struct PackJob {
 void launch_packs(std::span<const PackJob>, const Stream&);
 
 void launch_quantize(Quantize, const Stream&);
+void launch_decode(const Decode&, const Stream&);
 
 // `data` and `bytes` are multiples of 16.
 void launch_clear(void* data, int64_t bytes, const Stream&);

@@ -14,7 +14,7 @@
 namespace tilegemm::detail {
 namespace {
 
-static_assert(std::has_unique_object_representations_v<PlanKey>, "it is hashed as bytes");
+static_assert(std::has_unique_object_representations_v<PlainKey>, "it is hashed as bytes");
 
 struct Request {
   PlanKey key;
@@ -27,8 +27,9 @@ struct Request {
 struct RequestHash {
   size_t operator()(const Request& request) const {
     const std::hash<std::string_view> hash;
-    return hash({reinterpret_cast<const char*>(&request.key), sizeof(PlanKey)}) +
-           hash(request.forced) + request.device;
+    const PlainKey& plain = request.key;
+    return hash({reinterpret_cast<const char*>(&plain), sizeof(plain)}) + hash(request.forced) +
+           request.key.depth() + request.device;
   }
 };
 
@@ -45,6 +46,12 @@ struct Tuned {
 
 Explanation explanation_of(const Plan& plan, const PlanKey& key) {
   const bool swap = plan.choice.swap;
+  bool packs_a = plan.a.packed, packs_b = plan.b.packed;
+  const char* decodes = !key.b.encoded ? "" : packs_b ? "pass" : "main loop";
+  for (size_t i = 0; i < plan.tail.size(); ++i) {
+    packs_a |= plan.tail[i].a.packed, packs_b |= plan.tail[i].b.packed;
+    if (key.tail[i].b.encoded && plan.tail[i].b.packed) decodes = "pass";
+  }
   return {.plan = to_string(plan.choice),
           .tile = plan.choice.tile->name,
           .key = text_of(key),
@@ -52,19 +59,25 @@ Explanation explanation_of(const Plan& plan, const PlanKey& key) {
           .slices = plan.slices,
           .scratch_bytes = plan.scratch.bytes,
           .swapped = swap,
-          .copies_a = (swap ? plan.b : plan.a).packed,
-          .copies_b = (swap ? plan.a : plan.b).packed,
+          .copies_a = swap ? packs_b : packs_a,
+          .copies_b = swap ? packs_a : packs_b,
           .quantizes = plan.quantizes(),
+          .decodes = decodes,
           .tuned = plan.tuned,
           .predicted_microseconds = plan.microseconds,
           .keeps_up = predicts_keeping_up(plan)};
 }
 
 TileSummary summary_of(const Tile& tile) {
-  constexpr const char* kFamilies[] = {"fma", "small", "mma", "unaligned", "wgmma", "mfma", "wmma"};
-  TileSummary summary{tile.name,    kFamilies[static_cast<int>(tile.family)],
-                      {},           tile.block_m,
-                      tile.block_n, tile.block_k};
+  constexpr const char* kFamilies[] = {"fma",   "small", "mma",  "unaligned",
+                                       "wgmma", "mfma",  "wmma", "decoding"};
+  TileSummary summary{tile.name,
+                      kFamilies[static_cast<int>(tile.family)],
+                      {},
+                      tile.block_m,
+                      tile.block_n,
+                      tile.block_k,
+                      tile.decoders > 0};
   for (int bit = 0; tile.types >> bit; ++bit) {
     if (tile.types >> bit & 1) summary.types.push_back(DType(bit));
   }
@@ -114,6 +127,10 @@ class KernelLibrary final : public Backend {
 
   void quantize(const Quantize& job, const Stream& stream) const override {
     launch_quantize(job, stream);
+  }
+
+  void decode(const Decode& job, const Stream& stream) const override {
+    launch_decode(job, stream);
   }
 
   Explanation explain(const Problem& problem, int device) const override {

@@ -34,6 +34,7 @@ struct Explanation {
   bool copies_a = false;
   bool copies_b = false;
   bool quantizes = false;
+  std::string decodes;  // Where a 4-bit b is decoded: "main loop" or "pass".
   bool tuned = false;
   double predicted_microseconds = 0;
   bool keeps_up = false;       // With the vendor's main loop, as predicted for a fitted device.
@@ -48,6 +49,7 @@ struct TileSummary {
   int block_m = 0;
   int block_n = 0;
   int block_k = 0;
+  bool decodes = false;
 };
 
 struct DeviceSummary {
@@ -72,6 +74,7 @@ class Backend {
 
   virtual void run(const Problem&, const Stream&, ScratchSource&) const = 0;
   virtual void quantize(const Quantize&, const Stream&) const = 0;
+  virtual void decode(const Decode&, const Stream&) const = 0;
   virtual Explanation explain(const Problem&, int device) const = 0;
   virtual void move_tokens(const TokenMove&, const Stream&) const = 0;
   virtual void add_tokens(const TokenSum&, const Stream&) const = 0;

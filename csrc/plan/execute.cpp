@@ -5,9 +5,10 @@
 #include <algorithm>
 #include <cmath>
 #include <optional>
-#include <tuple>
+#include <vector>
 
 #include "passes/passes.h"
+#include "plan/feeder.h"
 #include "plan/program_passes.h"
 #include "plan/slices.h"
 
@@ -22,7 +23,8 @@ class Execution {
         plan_(plan),
         device_(device),
         stream_(stream),
-        scratch_(static_cast<char*>(scratch)) {
+        scratch_(static_cast<char*>(scratch)),
+        feeder_(problem, plan, stream, scratch_) {
     if (problem.program) program_.emplace(problem, plan, device, stream, scratch_, source);
   }
 
@@ -49,7 +51,7 @@ class Execution {
     for (int product = 0; product < launches; ++product) {
       at.k = 0;
       do run_slice(at, product);
-      while ((at.k += plan_.slice.k) < problem_.k);
+      while ((at.k += plan_.slice.k) < depth());
     }
     at.k = 0;
     if (plan_.mirrored == Mirrored::kSums) return finish_both_sides(at);
@@ -82,7 +84,7 @@ class Execution {
       if (program_) program_->direct_reductions(launch);
       if (Matrix* outputs = launch.epilogue.outputs; plan_.mirrored == Mirrored::kStores)
         outputs[slot::kPreActivation] = transposed(outputs[slot::kD]);
-      return multiply(launch);
+      return multiply(launch, at, product);
     }
 
     // A later slice of K leaves the first plane of partial sums alone: it holds the sum so far.
@@ -91,21 +93,21 @@ class Execution {
     const Matrix sums = partials(product);
     launch.split_stride = plan_.scratch.partials.plane_stride;
     launch.epilogue = storing_in(moved(sums, carried * launch.split_stride));
-    multiply(launch);
+    multiply(launch, at, product);
 
     const int64_t count = launch.splits + carried;
     const bool ends_here = !program_ && plan_.mirrored != Mirrored::kSums;
-    if (ends_here && at.k + launch.k == problem_.k) return reduce(launch, sums, count, formula);
+    if (ends_here && at.k + launch.k == depth()) return reduce(launch, sums, count, formula);
     if (count > 1) reduce(launch, sums, count, storing_in(sums));
   }
 
   Launch slice_at(const Corner& at, int product) const {
     const Slice& size = plan_.slice;
-    const Operand &a = problem_.a, &b = problem_.b[product], &second = problem_.b[1];
+    const Operand &a = problem_.a, &b = problem_.b[product];
     Launch launch{
         .m = std::min(size.m, problem_.m - at.m),
         .n = std::min(size.n, problem_.n - at.n),
-        .k = std::min(size.k, problem_.k - at.k),
+        .k = std::min(size.k, depth() - at.k),
         .batch = {std::min(size.outer, problem_.batch.outer - at.outer),
                   std::min(size.inner, problem_.batch.inner - at.inner)},
         .a = moved(a.matrix, at, at.m, at.k),
@@ -115,7 +117,7 @@ class Execution {
         .a_unaligned = plan_.a.unaligned,
         .b_unaligned = plan_.b.unaligned,
         .a_padded = plan_.a.packed && !plan_.quantizes(),
-        .b_padded = plan_.b.packed && !plan_.quantizes(),
+        .b_padded = plan_.b.packed && !plan_.quantizes() && !plan_.key.b.encoded,
         .split_depth = plan_.split_depth,
         .cluster_m = plan_.choice.cluster_m,
         .cluster_n = plan_.choice.cluster_n,
@@ -123,15 +125,11 @@ class Execution {
         .placed = plan_.choice.placed,
         .groups = problem_.groups,
         .epilogue = problem_.epilogue,
-        .second_b = plan_.reduces ? nullptr : moved(second.matrix, at, at.k, at.n).data,
         .a_plane_stride = plan_.a.planes > 1 ? plan_.scratch.a.plane_stride : 0,
         .b_plane_stride = plan_.b.planes > 1 ? plan_.scratch.b.plane_stride : 0,
         .a_flags = flags(plan_.scratch.a_flags, a.matrix),
         .result_scales = problem_.result_scales,
     };
-    launch.a_scales = moved(a.scales, at, at.m);
-    launch.b_scales = moved(b.scales, at, at.n);
-    if (launch.second_b) launch.second_b_scales = moved(second.scales, at, at.n).matrix.data;
     launch.splits = std::max<int64_t>(1, ceil_div(launch.k, launch.split_depth));
     if (Groups& groups = launch.groups; plan_.key.grouped()) {
       const bool cuts_rows = groups.axis == Groups::Axis::kRows;
@@ -145,114 +143,49 @@ class Execution {
     return launch;
   }
 
-  void multiply(Launch& launch) {
-    if (plan_.parts == 1) return multiply_reals(launch);
+  void multiply(Launch& launch, const Corner& at, int product) {
+    if (plan_.parts == 1) return multiply_reals(launch, at, product);
     // The operands stay complex until they are fed.
     Launch real = launch;
     for (int64_t* size : {&real.n, &real.k, &real.split_depth, &real.split_stride}) *size *= 2;
     real.epilogue = storing_in(side_by_side(launch.epilogue.outputs[slot::kD]));
-    multiply_reals(real);
+    multiply_reals(real, at, product);
   }
 
-  void multiply_reals(Launch& launch) {
-    if (!splits_float32()) return pack_and_launch(launch);
+  void multiply_reals(Launch& launch, const Corner& at, int product) {
+    if (!splits_float32()) return feed_and_launch(launch, at, product);
     const Repair repair{launch, flags_of_b(), plan_.parts > 1};
     launch.epilogue.numbers[slot::kAlpha].real /= kSplitScale * kSplitScale;
     launch_clear(any_flag(), plan_.scratch.bytes - plan_.scratch.any_flag.offset, stream_);
-    packed_a_ = packed_b_[0] = {};
-    pack_and_launch(launch);
+    feeder_.forget();
+    feed_and_launch(launch, at, product);
     launch_repair(repair, device_, stream_);
   }
 
-  void pack_and_launch(Launch& launch) {
-    const Tile& tile = *plan_.choice.tile;
-    const auto feed_b = [&](void*& data, void*& scales, int product) {
-      Operand b{transposed(launch.b), launch.b_scales};
-      b.matrix.data = data, b.scales.matrix.data = scales;
-      Buffer buffer = plan_.scratch.b, scale_buffer = plan_.scratch.b_scales;
-      buffer.offset += product * buffer.plane_stride * size_of(plan_.b.type);
-      scale_buffer.offset += product * scale_buffer.plane_stride * sizeof(float);
-      b = feed(launch, b, launch.n, flags_of_b(), plan_.b, buffer, scale_buffer,
-               packed_b_[product]);
-      data = b.matrix.data, scales = b.scales.matrix.data;
-      return b;
-    };
-    pack_count_ = 0;
-    const Operand a = feed(launch, {launch.a, launch.a_scales}, launch.m, launch.a_flags, plan_.a,
-                           plan_.scratch.a, plan_.scratch.a_scales, packed_a_);
-    if (launch.second_b) feed_b(launch.second_b, launch.second_b_scales, 1);
-    const Operand b = feed_b(launch.b.data, launch.b_scales.matrix.data, 0);
-    launch.a = a.matrix, launch.a_scales = a.scales;
-    launch.b = transposed(b.matrix), launch.b_scales = b.scales;
-    launch_packs({packs_, pack_count_}, stream_);
+  void feed_and_launch(Launch& launch, const Corner& at, int product) {
+    const Term first = feeder_.feed_first(launch, at, product, flags_of_b());
+    launch.a = first.a.matrix, launch.a_scales = first.a.scales;
+    launch.b = first.b[0].matrix, launch.b_scales = first.b[0].scales;
+    launch.second_b = first.b[1].matrix.data;
+    launch.second_b_scales = first.b[1].scales.matrix.data;
+    if (plan_.tail.empty()) return launch_tile(launch, {&first, 1});
 
-    const KernelHandle* compiled = program_ && !plan_.reduces ? &program_->kernel() : nullptr;
+    std::vector<Term> terms;
+    terms.reserve(1 + plan_.tail.size());
+    terms.push_back(first);
+    for (size_t i = 0; i < plan_.tail.size(); ++i)
+      terms.push_back(feeder_.feed_tail(i, launch, at, product));
+    launch_tile(launch, terms);
+  }
+
+  void launch_tile(Launch& launch, Terms terms) const {
+    const Tile& tile = *plan_.choice.tile;
+    const KernelHandle* compiled = program_ ? program_->tile_kernel() : nullptr;
     if (!compiled)
       launch.rounding_run = rounding_run(launch.epilogue, sum_type(problem_.type), launch.n);
     launch_group_index(launch, tile.block_m * launch.cluster_m, device_, stream_);
     arrange_tiles(launch, tile, device_);
-    tile.launch(tile, compiled, launch, stream_);
-  }
-
-  // a or the transpose of b, extent x k, as the kernel takes it. Queues its pack, unless the buffer
-  // holds it yet.
-  Operand feed(const Launch& launch, const Operand& operand, int64_t extent,
-               const SplitFlags& flags, const Feed& feed, const Buffer& buffer,
-               const Buffer& scale_buffer, PackJob& held) {
-    const auto& [source, scales] = operand;
-    const bool k_major = feed.major == Major::kK;
-    const auto as_lines = [&](const Matrix& matrix) {
-      return k_major ? matrix : transposed(matrix);
-    };
-    const int64_t lines = k_major ? extent : launch.k, length = k_major ? launch.k : extent;
-    const bool keeps_scales = feed.scaling != Scaling::kNone;
-    Operand fed{.scales = keeps_scales ? scales : BlockScales{}};
-    if (!feed.packed) {
-      Matrix direct = as_lines(plan_.parts > 1 ? side_by_side(source) : source);
-      direct.type = feed.type;  // They differ only if K is 0.
-      if (length == 1) direct.column_stride = 1;
-      if (lines == 1) direct.row_stride = 0;
-      fed.matrix = as_lines(direct);
-      return fed;
-    }
-
-    const Matrix factors = keeps_scales ? Matrix{} : scales.matrix;
-    const Matrix steps{.outer_stride = source.outer_stride | factors.outer_stride,
-                       .inner_stride = source.inner_stride | factors.inner_stride};
-    const int64_t inner = plan_.key.grouped() ? launch.groups.count : launch.batch.inner;
-    PackJob pack{
-        .source = as_lines(source),
-        .target = view(scratch_, buffer, feed.type, steps),
-        .rows = lines,
-        .columns = length,
-        .batch = {steps.outer_stride ? launch.batch.outer : 1, steps.inner_stride ? inner : 1},
-        .scales = as_lines(factors),
-        .scale_row_bits = k_major ? scales.line_bits : kScaleBlockBits,
-        .scale_column_bits = k_major ? kScaleBlockBits : scales.line_bits,
-        .plane_stride = feed.planes > 1 ? buffer.plane_stride : 0,
-        .flags = {as_lines(flags.bytes), flags.any, flags.limit},
-    };
-    if (plan_.parts > 1) {
-      pack.parts = &feed == &plan_.a ? Parts::kSideBySide : Parts::kBlocks;
-      pack.source.conjugated ^= pack.parts == Parts::kBlocks && k_major;
-    }
-    fed.matrix = as_lines(pack.target);
-    if (plan_.quantizes()) {
-      fed.scales = {transposed(view(scratch_, scale_buffer, DType::kFloat32, steps)),
-                    feed.scaling == Scaling::kByBlock ? kScaleBlockBits : 0};
-    }
-
-    const auto contents = [](const PackJob& it) {
-      return std::tuple(it.source.data, it.scales.data, it.rows, it.columns, it.batch.count());
-    };
-    if (contents(pack) == contents(held)) return fed;
-    held = pack;
-    if (plan_.quantizes()) {
-      launch_quantize({source, lines, length, pack.batch, {fed.matrix, fed.scales}}, stream_);
-    } else {
-      packs_[pack_count_++] = pack;
-    }
-    return fed;
+    tile.launch(tile, compiled, launch, terms, stream_);
   }
 
   void mirror(const Matrix& source, const Matrix& target, int64_t rows, int64_t columns,
@@ -296,6 +229,7 @@ class Execution {
     return reinterpret_cast<int8_t*>(scratch_ + plan_.scratch.any_flag.offset);
   }
 
+  int64_t depth() const { return plan_.tail.empty() ? problem_.k : plan_.key.k; }
   bool splits_float32() const { return plan_.b.packed && plan_.b.planes > 1; }
 
   const Problem& problem_;
@@ -303,9 +237,7 @@ class Execution {
   const Device& device_;
   const Stream& stream_;
   char* const scratch_;
-  PackJob packs_[3];
-  size_t pack_count_ = 0;
-  PackJob packed_a_, packed_b_[kMostProducts];
+  Feeder feeder_;
   std::optional<ProgramPasses> program_;
 };
 

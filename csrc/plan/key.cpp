@@ -50,6 +50,49 @@ void describe_scales(OperandKey& operand, const BlockScales& scales) {
   operand.varies_inner |= scales.matrix.inner_stride != 0;
 }
 
+// A kernel has one encoding for all its terms, and may round the table to float16.
+OperandKey encoded_key(const Problem& problem, const Term& term) {
+  const Encoded &first = problem.b[0].encoded, &own = term.b[!term.b[0].encoded].encoded;
+  const auto is_usual = [](float it) { return it == 0 || std::abs(std::ilogb(it)) <= 14; };
+  const auto strides = [](const Matrix& it) {
+    return std::tuple(it.row_stride, it.column_stride, it.outer_stride, it.inner_stride);
+  };
+  const bool along_k = own.major == Major::kK;
+  OperandKey key{
+      .type = problem.type,
+      .major = own.major,
+      .regular = first && term.k > 0 && std::ranges::all_of(first.encoding->table, is_usual),
+      .resolved = true,
+      .encoded = true};
+  for (const Operand& b : std::span(term.b, 1 + term.is_pair())) {
+    const Matrix codes = along_k ? transposed(b.matrix) : b.matrix;
+    const GroupScales& scales = b.encoded.scales;
+    key.regular = key.regular && b.encoded && *b.encoded.encoding == *first.encoding &&
+                  b.encoded.major == own.major && scales.group_bits == own.scales.group_bits &&
+                  strides(b.matrix) == strides(term.b[0].matrix) &&
+                  has_regular_lines(codes, codes.column_stride, 2, codes.row_stride,
+                                    along_k ? problem.n : term.k);
+    key.varies_outer |= codes.outer_stride || scales.matrix.outer_stride;
+    key.varies_inner |= codes.inner_stride || scales.matrix.inner_stride;
+  }
+  return key;
+}
+
+TermKey term_key(const Problem& problem, const Term& term) {
+  // The worse aligned of a pair speaks for both.
+  const auto lowest_bit = [](const Operand& it) {
+    return uintptr_t(it.matrix.data) & -uintptr_t(it.matrix.data);
+  };
+  const Operand& b = term.b[term.is_pair() && lowest_bit(term.b[1]) < lowest_bit(term.b[0])];
+  TermKey key{term.k, operand_key(term.a.matrix, problem.m, term.k),
+              term.b[0].encoded || term.b[1].encoded
+                  ? encoded_key(problem, term)
+                  : operand_key(transposed(b.matrix), problem.n, term.k)};
+  describe_scales(key.a, term.a.scales);
+  describe_scales(key.b, b.scales);
+  return key;
+}
+
 Precision precision_of(const Problem& problem) {
   const bool is_heeded = problem.type == DType::kFloat32 ||
                          (problem.precision == Precision::kFloat8 && size_of(problem.type) == 2);
@@ -64,7 +107,8 @@ Gram gram_of(const Problem& problem) {
                       it.transform == Transform::kConj ? Transform::kNone : it.transform);
   };
   if (values(a) != values(b) || problem.m != problem.n || problem.k == 0 || problem.is_pair() ||
-      problem.groups.axis != Groups::Axis::kNone || problem.batch_invariant) {
+      !problem.tail.empty() || problem.groups.axis != Groups::Axis::kNone ||
+      problem.batch_invariant) {
     return Gram::kNo;
   }
   const auto conjugates = [](const Matrix& it) {
@@ -124,7 +168,8 @@ std::string text_of(const OperandKey& operand) {
          (operand.paired ? ",paired" : "") + (operand.resolved ? "" : ",transformed") +
          (operand.varies_outer ? ",outer" : "") + (operand.varies_inner ? ",inner" : "") +
          (operand.scaling == Scaling::kByLine ? ",1x128" : "") +
-         (operand.scaling == Scaling::kByBlock ? ",128x128" : "");
+         (operand.scaling == Scaling::kByBlock ? ",128x128" : "") +
+         (operand.encoded ? ",4bit" : "");
 }
 
 }  // namespace
@@ -143,28 +188,22 @@ Problem swapped(Problem problem) {
 }
 
 PlanKey plan_key(const Problem& problem) {
-  // The worse aligned of a pair speaks for both.
-  const auto lowest_bit = [](const Operand& it) {
-    return uintptr_t(it.matrix.data) & -uintptr_t(it.matrix.data);
-  };
-  const Operand& b =
-      problem.b[problem.is_pair() && lowest_bit(problem.b[1]) < lowest_bit(problem.b[0])];
-  PlanKey key{
+  const TermKey first = term_key(problem, problem);
+  PlanKey key{{
       .m = problem.m,
       .n = problem.n,
       .k = problem.k,
       .outer = problem.batch.outer,
       .inner = problem.batch.inner,
       .groups = problem.groups.count,
-      .a = operand_key(problem.a.matrix, problem.m, problem.k),
-      .b = operand_key(transposed(b.matrix), problem.n, problem.k),
+      .a = first.a,
+      .b = first.b,
       .type = problem.type,
       .group_axis = problem.groups.axis,
       .precision = precision_of(problem),
       .batch_invariant = problem.batch_invariant,
-  };
-  describe_scales(key.a, problem.a.scales);
-  describe_scales(key.b, b.scales);
+  }};
+  for (const Term& term : problem.tail) key.tail.push_back(term_key(problem, term));
   key.gram = key.has_block_scales() ? Gram::kNo : gram_of(problem);
   problem.program ? describe_program(key, problem) : describe_formula(key, problem);
   return key;
@@ -183,6 +222,9 @@ std::string text_of(const PlanKey& s) {
   };
   const auto flag = [](const char* label, bool value) { return value ? label : ""; };
   using std::to_string;
+  std::string tail;
+  for (const TermKey& term : s.tail)
+    tail += " plus " + to_string(term.k) + " a=" + text_of(term.a) + " b=" + text_of(term.b);
   const std::string program =
       !s.program.is_present
           ? ""
@@ -198,7 +240,8 @@ std::string text_of(const PlanKey& s) {
          flag(" bias", s.has_bias) + flag(" scales", s.has_scales) + flag(" alpha", s.has_alpha) +
          flag(",tiny", s.tiny_alpha) + number(" activation=", s.activation) +
          number(" precision=", s.precision) + number(" groups=", s.groups) +
-         number(" axis=", s.group_axis) + flag(" batch_invariant", s.batch_invariant) + program;
+         number(" axis=", s.group_axis) + flag(" batch_invariant", s.batch_invariant) + program +
+         tail;
 }
 
 }  // namespace tilegemm::detail

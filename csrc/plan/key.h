@@ -1,8 +1,10 @@
 // The facts about a Problem that its plan depends on. Plans are cached and tuned by them.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <string>
+#include <vector>
 
 #include "launch/formula.h"
 #include "launch/tile.h"
@@ -33,8 +35,16 @@ struct OperandKey {
   bool varies_outer;
   bool varies_inner;
   Scaling scaling;
+  bool encoded;  // In 4 bits. It is then regular if a kernel can decode it where it is.
 
   bool operator==(const OperandKey&) const = default;
+};
+
+struct TermKey {
+  int64_t k;
+  OperandKey a, b;
+
+  bool operator==(const TermKey&) const = default;
 };
 
 struct ProgramKey {
@@ -52,7 +62,7 @@ enum class Gram : uint8_t { kNo, kSymmetric, kHermitian };
 
 // A program is described as the formula that moves as many bytes.
 // Has no padding, so that it can be hashed as bytes.
-struct PlanKey {
+struct PlainKey {
   int64_t m, n, k;
   int64_t outer, inner;
   int64_t groups;
@@ -75,14 +85,29 @@ struct PlanKey {
   Transform activation;
   Gram gram;  // kNo under batch_invariant.
   bool quantizes_results;
-  uint8_t unused[4];
+  uint8_t unused[2];
   ProgramKey program;
 
-  bool operator==(const PlanKey&) const = default;
+  bool operator==(const PlainKey&) const = default;
   bool has_block_scales() const {
     return a.scaling != Scaling::kNone || b.scaling != Scaling::kNone;
   }
   bool grouped() const { return group_axis != Groups::Axis::kNone; }
+};
+
+// Its k, a and b are the first term's.
+struct PlanKey : PlainKey {
+  std::vector<TermKey> tail;
+
+  bool operator==(const PlanKey&) const = default;
+  int64_t depth() const {
+    int64_t sum = k;
+    for (const TermKey& term : tail) sum += term.k;
+    return sum;
+  }
+  bool has_codes() const {
+    return b.encoded || std::ranges::any_of(tail, [](const TermKey& it) { return it.b.encoded; });
+  }
 };
 
 PlanKey plan_key(const Problem&);

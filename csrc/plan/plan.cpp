@@ -27,18 +27,19 @@ constexpr double kBandShareOfCache = 0.15;
 
 bool is_float8(DType type) { return size_of(type) == 1 && type != DType::kInt8; }
 
-Feed feed_of(const OperandKey& operand, const PlanKey& key, const Choice& choice) {
+// A term after the first is fed in the order of the `first`.
+Feed feed_of(const OperandKey& operand, bool is_a, const PlanKey& key, const Choice& choice,
+             const Feed* first = nullptr) {
   const Tile& tile = *choice.tile;
   DType type = *operand_type(key, tile);
-  const bool is_a = &operand == &key.a;
-  if (quantizes(key, tile)) {
+  if (quantizes(key, tile) && !first) {
     return {.packed = key.k > 0,
             .type = type,
             .major = Major::kK,
             .planes = 1,
             .scaling = is_a ? Scaling::kByLine : Scaling::kByBlock};
   }
-  if (is_float8(type)) type = operand.type;
+  if (is_float8(type)) type = quantizes(key, tile) ? key.type : operand.type;
   const bool in_registers = is_a && tile.reads_a_itself;
   const bool splits = tile.math == Math::kSplit && !in_registers;
   if (splits) type = DType::kBFloat16;
@@ -51,6 +52,15 @@ Feed feed_of(const OperandKey& operand, const PlanKey& key, const Choice& choice
   if (!tile.takes_any_strides) {
     if (key.group_axis == Groups::Axis::kDepth) major = Major::kMN;
     if (key.group_axis == Groups::Axis::kRows && is_a) major = Major::kK;
+    if (first) major = first->major;
+  }
+  if (operand.encoded) {
+    const bool decodes = tile.decoders > 0 && operand.regular && operand.major == major;
+    return {.packed = !decodes && key.k > 0,
+            .type = type,
+            .major = major,
+            .planes = 1,
+            .encoded = decodes};
   }
 
   const bool realigns = tile.realigns && operand.contiguous && !key.grouped() &&
@@ -68,6 +78,21 @@ Feed feed_of(const OperandKey& operand, const PlanKey& key, const Choice& choice
           .major = major,
           .planes = splits ? 3 : 1,
           .scaling = tile.takes_block_scales ? operand.scaling : Scaling::kNone};
+}
+
+// Lays the terms end to end along K. Beside float8, a 16-bit one takes twice its depth.
+void feed_terms(Plan& plan) {
+  PlanKey& s = plan.key;
+  plan.a = feed_of(s.a, true, s, plan.choice);
+  plan.b = feed_of(s.b, false, s, plan.choice);
+  plan.tail.reserve(s.tail.size());
+  for (const TermKey& term : s.tail) {
+    plan.tail.push_back({round_up(s.k, plan.choice.tile->block_k),
+                         feed_of(term.a, true, s, plan.choice, &plan.a),
+                         feed_of(term.b, false, s, plan.choice, &plan.b)});
+    const TermPlan& added = plan.tail.back();
+    s.k = added.k_begin + term.k * size_of(added.a.type) / size_of(plan.a.type);
+  }
 }
 
 // Appends lines x length elements for each matrix and plane to the scratch.
@@ -110,17 +135,22 @@ Scratch lay_out_scratch(const Plan& plan) {
                   operand.varies_outer ? slice.outer : 1, planes);
   };
   const auto append_packed = [&](const OperandKey& operand, const Feed& feed, int64_t extent,
-                                 int matrices) {
+                                 int64_t depth, int matrices) {
     if (!feed.packed) return Buffer{};
     const bool k_major = feed.major == Major::kK;
-    const int64_t depth = slice.k * plan.parts;
     return append_operand(operand, size_of(feed.type), k_major ? extent : depth,
                           k_major ? depth : extent, feed.planes * matrices);
   };
-  scratch.a = append_packed(key.a, plan.a, slice.m, 1);
-  scratch.b = append_packed(key.b, plan.b, slice.n * plan.parts, plan.products());
+  const int64_t depth = plan.first_depth() * plan.parts;
+  scratch.a = append_packed(key.a, plan.a, slice.m, depth, 1);
+  scratch.b = append_packed(key.b, plan.b, slice.n * plan.parts, depth, plan.products());
+  for (size_t i = 0; i < plan.tail.size(); ++i) {
+    const auto& [k, a, b] = key.tail[i];
+    scratch.tail.push_back({append_packed(a, plan.tail[i].a, slice.m, k, 1),
+                            append_packed(b, plan.tail[i].b, slice.n, k, plan.products())});
+  }
   if (plan.quantizes()) {
-    const int64_t blocks = ceil_div(slice.k, kScaleBlock);
+    const int64_t blocks = ceil_div(depth, kScaleBlock);
     scratch.a_scales = append_operand(key.a, sizeof(float), blocks, slice.m, 1);
     scratch.b_scales = append_operand(key.b, sizeof(float), blocks, ceil_div(slice.n, kScaleBlock),
                                       plan.products());
@@ -167,6 +197,7 @@ int64_t shorter(int64_t slice, int64_t extent, int64_t step) {
 
 // What slices and splits start on. 16 elements keep every slice of a regular operand regular.
 int64_t granule_of(const Plan& plan) {
+  if (plan.key.has_codes()) return 1 << kMostGroupBits;
   return plan.key.has_block_scales() || plan.quantizes() ? kScaleBlock : 16;
 }
 
@@ -196,12 +227,13 @@ bool shrink(Plan& plan, bool too_many_items) {
   };
   if (try_axis(slice.outer, s.outer, 1) || try_axis(slice.inner, s.inner, 1)) return true;
   // Where K is split anyway, cutting it packs nothing twice, and leaves each launch all its tiles.
-  if (plan.reduces && !s.batch_invariant && slice.k > plan.split_depth) {
+  const bool may_cut_k = plan.tail.empty();
+  if (may_cut_k && plan.reduces && !s.batch_invariant && slice.k > plan.split_depth) {
     slice.k = shorter(slice.k, s.k, plan.split_depth);
     return true;
   }
   if (std::max(slice.m, slice.n) > 1024 && try_outputs(256)) return true;
-  if (!s.grouped() && !too_many_items && slice.k > kInvariantSplitDepth) {
+  if (may_cut_k && !s.grouped() && !too_many_items && slice.k > kInvariantSplitDepth) {
     plan.split_depth = std::min(plan.split_depth, kInvariantSplitDepth);
     plan.reduces = true;
     slice.k = shorter(slice.k, s.k, plan.split_depth);
@@ -214,7 +246,7 @@ int64_t scratch_limit(const Plan& plan) {
   // No slicing saves a group's end, or its partial results for one tile's columns.
   const PlanKey& s = plan.key;
   const int64_t values = 1 + s.program.column_reductions * kEpilogueColumns;
-  return (plan.a.packed || plan.b.packed ? kPackingScratchLimit : kScratchLimit) +
+  return (plan.packs() ? kPackingScratchLimit : kScratchLimit) +
          s.groups * values * sizeof(int64_t);
 }
 
@@ -227,7 +259,7 @@ bool fit_slices(Plan& plan, int64_t limit, const Device& device) {
   Slice& slice = plan.slice;
   slice = {s.outer, s.inner, std::min(s.m, longest), std::min(s.n, longest), s.k};
   if (s.k > longest) {
-    if (s.grouped()) return false;
+    if (s.grouped() || !plan.tail.empty()) return false;
     plan.split_depth = std::min(plan.split_depth, longest);
     plan.reduces = true;
     slice.k = longest / plan.split_depth * plan.split_depth;
@@ -289,8 +321,7 @@ std::optional<Plan> plan_with(Mirrored mirrored, const PlanKey& original, Choice
   Plan plan{
       .choice = choice, .key = choice.swap ? swapped(original) : original, .mirrored = mirrored};
   const PlanKey& s = plan.key;
-  plan.a = feed_of(s.a, s, choice);
-  plan.b = feed_of(s.b, s, choice);
+  feed_terms(plan);
   plan.parts = is_complex(s.type) && !is_complex(plan.b.type) ? 2 : 1;
 
   const int64_t step = std::lcm(granule_of(plan), tile.block_k);

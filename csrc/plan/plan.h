@@ -46,6 +46,13 @@ struct Feed {
   Major major;
   int planes;
   Scaling scaling;  // Without it, an operand's own scales are multiplied in as it is packed.
+  bool encoded;     // The kernel gets its codes.
+};
+
+// A term of a sum, after the first.
+struct TermPlan {
+  int64_t k_begin;  // See kernels/terms.h.
+  Feed a, b;
 };
 
 // The largest part of the problem that is packed and launched at once.
@@ -64,6 +71,7 @@ struct Buffer {
 
 struct Scratch {
   Buffer a, b, partials;
+  std::vector<std::pair<Buffer, Buffer>> tail;  // a and b
   Buffer a_scales, b_scales;  // Of operands that are quantised: a line for each block of K.
   Buffer row_partials, column_partials;  // Of a program: a plane for each reduction.
   Buffer safe_ends, tile_rows;           // See Groups.
@@ -80,11 +88,12 @@ enum class Mirrored : uint8_t {
   kSums,     // Before an epilogue that need not be symmetric.
 };
 
-// Sizes and operands are those after the swap, if there is one.
+// Sizes and operands are those after the swap, if there is one. The key's k spans all the terms.
 struct Plan {
   Choice choice;
   PlanKey key;
   Feed a, b;
+  std::vector<TermPlan> tail;
   int64_t split_depth;
   // The kernel stores sums. The reduce kernel then runs the formula, or the epilogue kernel a
   // program.
@@ -103,6 +112,12 @@ struct Plan {
   int products() const { return reduces ? 1 : std::max<int>(1, key.program.products); }
   const Tile& program_tile() const { return reduces ? kEpilogueTile : *choice.tile; }
   bool quantizes() const { return detail::quantizes(key, *choice.tile); }
+  bool packs() const {
+    const auto packs_term = [](const auto& it) { return it.a.packed || it.b.packed; };
+    return packs_term(*this) || std::ranges::any_of(tail, packs_term);
+  }
+  // In one slice. A sum is never sliced along K.
+  int64_t first_depth() const { return tail.empty() ? slice.k : tail[0].k_begin; }
   bool has_mirror_pass() const {
     return mirrored == Mirrored::kResults || mirrored == Mirrored::kSums;
   }

@@ -19,6 +19,19 @@ constexpr double kMostWaves = 12;  // Of splits, that the search tries.
   throw std::invalid_argument("tile='" + std::string(forced) + "' " + reason);
 }
 
+// Only a kernel that is compiled at run time takes a sum, so the tile must be one for programs.
+bool takes_terms(const PlanKey& s, const Tile& tile) {
+  if (tile.fused_products == 0 || tile.family == Family::kDecoding) return false;
+  if (quantizes(s, tile)) return tile.takes_wide_terms && size_of(s.type) == 2;
+  return !s.has_block_scales() || !tile.takes_block_scales ||
+         (tile.takes_wide_terms && size_of(s.tail[0].a.type) == 2);
+}
+
+bool decodes_in_loop(const PlanKey& s, const Tile& tile) {
+  return s.b.encoded && s.b.regular && s.group_axis != Groups::Axis::kDepth &&
+         (s.b.major == Major::kK || !tile.k_major_only);
+}
+
 // Why `tile` can't run this call at all, or nothing if it can.
 std::optional<std::string> objection(const PlanKey& s, const Tile& tile) {
   if (!operand_type(s, tile)) {
@@ -43,6 +56,11 @@ std::optional<std::string> objection(const PlanKey& s, const Tile& tile) {
                                              s.group_axis == Groups::Axis::kDepth))) {
     return "can't run these groups";
   }
+  if (!s.tail.empty() && !takes_terms(s, tile)) return "can't add up these terms";
+  if (tile.decoders > 0 && !decodes_in_loop(s, tile))
+    return "needs a QuantizedWeight that it can decode where it lies";
+  if (s.has_codes() && (tile.math == Math::kSplit || quantizes(s, tile)))
+    return "takes no QuantizedWeight";
   return std::nullopt;
 }
 
@@ -92,7 +110,7 @@ bool can_swap(const PlanKey& s, const Tile& tile) {
   // Split float32 and complex products order their terms by operand, and only a is quantised by
   // line.
   const bool symmetric = tile.persistent && tile.math != Math::kSplit;
-  return !s.grouped() && !s.program.is_present && !quantizes(s, tile) &&
+  return !s.grouped() && !s.program.is_present && !quantizes(s, tile) && !s.b.encoded &&
          (symmetric || !s.batch_invariant);
 }
 
@@ -102,7 +120,7 @@ bool can_split(const PlanKey& s, const Tile& tile) {
 
 bool can_place(const Choice& choice, const PlanKey& s) {
   return choice.tile->persistent && choice.tile->blocks_per_sm == 1 && choice.cluster_size() == 1 &&
-         !s.grouped();
+         !s.grouped() && choice.tile->decoders == 0;
 }
 
 // Why the tile's blocks can't form this cluster, or null if they can.
@@ -120,6 +138,7 @@ const char* cluster_objection(const Choice& choice, const PlanKey& s, const Devi
   }
   // Each block loads an equal share of a common operand, in whole swizzles of 8 lines.
   if (tile.block_n % (8 * choice.cluster_m) != 0) return "is too narrow for that cluster";
+  if (tile.decoders > 0 && choice.cluster_m > 1) return "decodes b, and so can't share it";
   if (choice.cluster_k > 1 &&
       (choice.cluster_k != choice.splits || tile.pingpong || !can_split(s, tile))) {
     return "can have a cluster along k only of all its splits, and not in ping-pong";
@@ -256,7 +275,7 @@ class Search {
            (s_.gram == Gram::kNo ? 1 : 2);
   }
   int64_t most_splits(const Tile& tile) const {
-    return can_split(s_, tile) ? s_.k / (2 * tile.block_k) : 1;
+    return can_split(s_, tile) ? s_.depth() / (2 * tile.block_k) : 1;
   }
 
   // How many times over the GPU has room for the problem's clusters.

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <string_view>
 
-#include "kernels/params.h"
+#include "launch/operands.h"
 #include "launch/program.h"
 #include "passes/jobs.h"
 
@@ -18,21 +18,14 @@ enum class Precision : uint8_t {
   kFloat8,  // For 16-bit operands too. Where that would not pay, it is kFull.
 };
 
-inline constexpr int kMostProducts = 2;
-
-struct Operand {
-  Matrix matrix;
-  BlockScales scales;  // Of float8 values. The lines of b are its columns.
-};
-
-// One call: a times each b, and a program on the results.
-struct Problem {
+// One call: a times each b, plus the products of any further terms, and a program on the results.
+struct Problem : Term {
   int64_t m = 0;
   int64_t n = 0;
-  int64_t k = 0;  // The binding passes 0 where alpha is 0, so that a and b are not read.
   Batch batch;
-  Operand a;                 // m x k
-  Operand b[kMostProducts];  // k x n. The second, if it has data, has the first's type and strides.
+  // The terms after the first, in a call with a program. They have its types, and no block scales.
+  // But beside float8 with block scales they may be of 16 bits. None has a depth of 0.
+  Terms tail;
   // The type that a and b are promoted to. Mixed float8 operands keep their own, and this is a's.
   DType type = DType::kFloat32;
   // Null for gemm's formula. A reduction's output broadcasts along the reduced axis.
@@ -43,8 +36,6 @@ struct Problem {
   Precision precision = Precision::kFull;
   bool batch_invariant = false;
   std::string_view forced;  // Empty, a tile's name, or an Explanation's `plan`.
-
-  bool is_pair() const { return b[1].matrix.data; }
 };
 
 }  // namespace tilegemm::detail

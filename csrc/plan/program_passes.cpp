@@ -22,17 +22,28 @@ const KernelHandle& kernel_of(const Problem& problem, const Plan& plan, const De
   return compiled_kernel(*problem.program, kernel_variant(problem, plan), device, index);
 }
 
+Variant main_loop_of(const Plan& plan) {
+  const Tile& tile = *plan.choice.tile;
+  const auto major = [&](const Feed& feed) {
+    return tile.takes_any_strides ? Major::kK : feed.major;
+  };
+  return {.tile = &tile,
+          .is_grouped = plan.key.grouped(),
+          .is_sum = !plan.tail.empty(),
+          .tail_type = plan.tail.empty() ? DType{} : plan.tail[0].a.type,
+          .operand_types = {plan.a.type, plan.b.type},
+          .majors = {major(plan.a), major(plan.b)}};
+}
+
 }  // namespace
 
 Variant kernel_variant(const Problem& problem, const Plan& plan) {
-  const Tile& tile = plan.program_tile();
-  const bool is_stored = &tile == &kEpilogueTile;
-  Variant variant{.tile = &tile, .is_grouped = plan.key.grouped()};
-  for (const int i : {0, 1}) {
-    const Feed& feed = i ? plan.b : plan.a;
-    variant.operand_types[i] = is_stored ? sum_type(problem.type) : feed.type;
-    variant.majors[i] = is_stored || tile.takes_any_strides ? Major::kK : feed.major;
-  }
+  const DType sums = sum_type(problem.type);
+  Variant variant = &plan.program_tile() != &kEpilogueTile
+                        ? main_loop_of(plan)
+                        : Variant{.tile = &kEpilogueTile,
+                                  .is_grouped = plan.key.grouped(),
+                                  .operand_types = {sums, sums}};
   variant.describe_slots(problem.epilogue, problem.n);
   return variant;
 }
@@ -45,6 +56,8 @@ ProgramPasses::ProgramPasses(const Problem& problem, const Plan& plan, const Dev
       stream_(stream),
       scratch_(scratch),
       kernel_(kernel_of(problem, plan, device, stream.device)) {
+  if (plan.reduces && !plan.tail.empty())
+    storing_kernel_ = &compiled_kernel(*problem.program, main_loop_of(plan), device, stream.device);
   for (int slot = 0; slot < kOutputSlots; ++slot) {
     const Reduction reduction = problem.program->reductions[slot];
     const bool is_cut = reduction.of_columns ? plan.slice.m < problem.m : plan.slice.n < problem.n;
@@ -80,7 +93,7 @@ void ProgramPasses::finish(const Launch& slice, const Matrix& first_sums,
   direct_reductions(launch);
   launch_group_index(launch, kEpilogueRows, device_, stream_);
   arrange_tiles(launch, kEpilogueTile, device_);
-  kEpilogueTile.launch(kEpilogueTile, &kernel_, launch, stream_);
+  kEpilogueTile.launch(kEpilogueTile, &kernel_, launch, {}, stream_);
 }
 
 void ProgramPasses::combine(const Launch& launch, const Corner& at) const {

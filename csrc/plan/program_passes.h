@@ -18,7 +18,8 @@ class ProgramPasses {
   ProgramPasses(const Problem&, const Plan&, const Device&, const Stream&, char* scratch,
                 ScratchSource&);
 
-  const KernelHandle& kernel() const { return kernel_; }
+  // What the plan's tile runs, or null for the kernel that came with the build.
+  const KernelHandle* tile_kernel() const { return plan_.reduces ? storing_kernel_ : &kernel_; }
 
   // Points the slots of the reductions at their partial results.
   void direct_reductions(Launch& launch) const;
@@ -38,6 +39,7 @@ class ProgramPasses {
   const Stream& stream_;
   char* const scratch_;
   const KernelHandle& kernel_;
+  const KernelHandle* storing_kernel_ = nullptr;  // For a sum whose program runs after it.
   Matrix so_far_[kOutputSlots];  // Where slices cut a reduction's lines: its unrounded results.
 };
 

@@ -22,6 +22,21 @@ inline BlockScales moved(const BlockScales& scales, const Corner& at, int64_t li
   return {moved(scales.matrix, at, line >> scales.line_bits, at.k / kScaleBlock), scales.line_bits};
 }
 
+// A term's a, from its row `at.m` on, and one of its b, from its column `at.n` on.
+inline Operand slice_of_a(const Operand& a, const Corner& at) {
+  return {moved(a.matrix, at, at.m, at.k), moved(a.scales, at, at.m)};
+}
+
+inline Operand slice_of_b(const Operand& b, const Corner& at) {
+  if (!b.encoded) return {moved(b.matrix, at, at.k, at.n), moved(b.scales, at, at.n)};
+  const bool along_k = b.encoded.major == Major::kK;
+  Operand slice{moved(b.matrix, at, at.k >> along_k, at.n >> !along_k), {}, b.encoded};
+  GroupScales& scales = slice.encoded.scales;
+  scales.matrix =
+      moved(scales.matrix, at, along_k ? at.n : at.k, (along_k ? at.k : at.n) >> scales.group_bits);
+  return slice;
+}
+
 // A complex matrix with contiguous rows, as the real one that has twice the columns.
 inline Matrix side_by_side(const Matrix& matrix) {
   return {.data = matrix.data,

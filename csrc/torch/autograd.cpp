@@ -261,7 +261,9 @@ void program_autograd_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet 
   };
   const auto arguments = torch::jit::last(*stack, kFused.argument_count);
   look_at(arguments[0]);
-  for (const int list : {1, 3}) std::ranges::for_each(elements_of(arguments[list]), look_at);
+  const size_t terms = kFused.argument_count - 3;
+  for (const size_t list : {size_t{1}, size_t{3}, terms})
+    std::ranges::for_each(elements_of(arguments[list]), look_at);
 
   if (needs_gradient && at::GradMode::is_enabled()) return python::differentiate(*stack);
   const at::AutoDispatchBelowADInplaceOrView below;
@@ -306,6 +308,7 @@ TORCH_LIBRARY_IMPL(tilegemm, Autograd, library) {
   library.impl("gemm_", Kernel::makeFromBoxedFunction<in_place_autograd_kernel>());
   library.impl("_fused_gemm", Kernel::makeFromBoxedFunction<program_autograd_kernel>());
   library.impl("_fused_gemm_into", Kernel::makeFallthrough());
+  library.impl("_encoded_gemm", Kernel::makeFallthrough());
 }
 
 TORCH_LIBRARY_IMPL(tilegemm, ADInplaceOrView, library) {

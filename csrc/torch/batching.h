@@ -45,7 +45,8 @@ class BatchedProblem {
   Problem problem_;
 
  private:
-  static constexpr size_t kMostMembers = 2 * (1 + kMostProducts) + kOutputSlots + kInputSlots;
+  static constexpr size_t kMostMembers =
+      1 + kMostTerms * (1 + 2 * kMostProducts) + kOutputSlots + kInputSlots;
 
   struct Member {
     Matrix* matrix;

@@ -12,6 +12,7 @@
 
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "plan/problem.h"
 
@@ -22,22 +23,54 @@ using at::Tensor;
 using torch::jit::Stack;
 using Tensors = c10::SmallVector<Tensor, kOutputSlots>;
 
+struct Format;
 struct Program;
 
 inline constexpr const char* kInputNames[kInputSlots] = {
     "inputs[0]", "inputs[1]", "inputs[2]", "inputs[3]", "inputs[4]",
     "inputs[5]", "inputs[6]", "inputs[7]", "inputs[8]", "inputs[9]"};
 
+#define TILEGEMM_NAMES(term) {"a of term " #term, "b of term " #term}
+inline constexpr const char* kTailNames[kMostTerms - 1][2] = {
+    TILEGEMM_NAMES(1), TILEGEMM_NAMES(2), TILEGEMM_NAMES(3), TILEGEMM_NAMES(4),
+    TILEGEMM_NAMES(5), TILEGEMM_NAMES(6), TILEGEMM_NAMES(7)};
+#undef TILEGEMM_NAMES
+
 // An absent tensor is undefined.
 struct Call {
+  // Of 4 bits. Its tensors have a row for each line, whichever way b is turned.
+  struct Weight {
+    const Format* format;
+    Tensor codes, scales;
+    Tensor values{}, factors{}, offset{};  // See Nesting.
+    int group_bits = 0;
+  };
+
   struct Operand {
-    Tensor matrix{};
+    Tensor matrix{};  // With a weight, it has only a shape and a type.
     Tensor scales{};
     Transform transform = Transform::kNone;
+    std::optional<Weight> weight{};
+
+    template <class Visit>
+    void for_each_tensor(const char* name, const char* scales_name, Visit visit) const {
+      if (scales.defined()) visit(scales_name, scales);
+      if (!weight) return matrix.defined() ? visit(name, matrix) : void();
+      for (const Tensor* part :
+           {&weight->codes, &weight->scales, &weight->values, &weight->factors, &weight->offset}) {
+        if (part->defined()) visit(name, *part);
+      }
+    }
+  };
+
+  struct Term {
+    Operand a;
+    c10::SmallVector<Operand, kMostProducts> b;
   };
 
   Operand a{};
   c10::SmallVector<Operand, kMostProducts> b{};  // One for each product. With none, there is no a.
+  std::vector<Term> tail{};                      // The terms of a sum, after that first one.
   Tensor offsets{};
 
   const Program* program = nullptr;  // Null for gemm's formula, which comes with the build.
@@ -79,16 +112,25 @@ struct Call {
     return &member == &c || (&member >= inputs.begin() && &member < inputs.end());
   }
 
+  // visit(a, the list of b) for each term.
+  template <class Visit>
+  void for_each_term(Visit visit) {
+    if (has_product()) visit(a, b);
+    for (Term& term : tail) visit(term.a, term.b);
+  }
+
   // visit(name, tensor) for each that the call reads.
   template <class Visit>
   void for_each_input(Visit visit) const {
     const auto if_present = [&](const char* name, const Tensor& tensor) {
       if (tensor.defined()) visit(name, tensor);
     };
-    if_present("a", a.matrix), if_present("a_scale", a.scales);
-    for (size_t i = 0; i < b.size(); ++i) {
-      if_present(i ? "b[1]" : "b", b[i].matrix);
-      if_present(i ? "b_scale[1]" : "b_scale", b[i].scales);
+    a.for_each_tensor("a", "a_scale", visit);
+    for (size_t i = 0; i < b.size(); ++i)
+      b[i].for_each_tensor(i ? "b[1]" : "b", i ? "b_scale[1]" : "b_scale", visit);
+    for (size_t i = 0; i < tail.size(); ++i) {
+      tail[i].a.for_each_tensor(kTailNames[i][0], "", visit);
+      for (const Operand& it : tail[i].b) it.for_each_tensor(kTailNames[i][1], "", visit);
     }
     if_present("offsets", offsets), if_present("bias", bias), if_present("c", c);
     for (size_t i = 0; i < inputs.size(); ++i) if_present(kInputNames[i], inputs[i]);

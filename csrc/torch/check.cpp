@@ -128,7 +128,18 @@ void check_transforms(const Call& call, const Outline& outline) {
   }
 }
 
+void check_weights(const Call& call, const Call::Operand& a, c10::ArrayRef<Call::Operand> rights) {
+  for (const Call::Operand& b : rights) {
+    TILEGEMM_REQUIRE(!b.weight || is_float32_or_16_bit(a.matrix.scalar_type()), "a is ",
+                     type_of(a.matrix),
+                     ", but must be float16, bfloat16 or float32 where b is a QuantizedWeight");
+    TILEGEMM_REQUIRE(!b.weight || b.transform == Transform::kNone,
+                     "b_transform is given, but a QuantizedWeight takes none");
+  }
+}
+
 void check_types(const Call& call, Outline& outline) {
+  check_weights(call, call.a, call.b);
   outline.operand_type = promoted_operand_type(call);
   outline.result_type = checked_result_type(call, outline.operand_type);
   if (const char* name = complex_term(call); name && !c10::isComplexType(outline.operand_type)) {
@@ -137,6 +148,8 @@ void check_types(const Call& call, Outline& outline) {
                      " and would drop its imaginary part; pass a complex operand or out_dtype");
     TILEGEMM_REQUIRE(c10::elementSize(outline.operand_type) > 1, name, " is complex, but must be ",
                      "real for ", python_name(outline.operand_type), " operands");
+    TILEGEMM_REQUIRE(!call.b[0].weight, name,
+                     " is complex, but must be real for a QuantizedWeight");
     outline.operand_type = c10::promoteTypes(outline.operand_type, at::kComplexFloat);
   }
   if (outline.result_type == at::kInt) check_integer_result(call);
@@ -261,6 +274,7 @@ at::SymDimVector grouped_shape(const Call& call) {
                    "a has shape ", call.left().sym_sizes(), " and b has shape ",
                    call.right().sym_sizes(),
                    ", but they must be (T, K) and (G, K, N), or (M, T) and (T, N)");
+  TILEGEMM_REQUIRE(!call.c.defined(), "c is given, but a grouped product takes none");
   check_depth(call);
   const c10::SymInt groups = call.offsets.sym_size(0);
   const c10::SymInt m = call.left().sym_size(0);
@@ -312,6 +326,40 @@ void check_program_operands(const Call& call, const Outline& outline) {
       call.a.scales.defined() == has_a_block_scales(call) &&
           call.b[0].scales.defined() == has_b_block_scales(call),
       "a_scale and b_scale reach the op, as a pair does, only as block scales of float8 operands");
+}
+
+// Each product has the shape and the types of the first. Only its batch may broadcast otherwise.
+void check_term(const Call& call, const Outline& outline, size_t index) {
+  const auto& [a, rights] = call.tail[index];
+  const auto [a_name, b_name] = kTailNames[index];
+  check_weights(call, a, rights);
+  const bool is_scaled = has_scale(call);
+  const ScalarType wide = call.tail[0].a.matrix.scalar_type();
+  TILEGEMM_REQUIRE(!is_scaled || wide == at::kHalf || wide == at::kBFloat16, kTailNames[0][0],
+                   " is ", python_name(wide),
+                   ", but after a term with block scales it must be of 16 bits");
+  const auto check_type = [&](const NamedTensor& own, const Tensor& first) {
+    const ScalarType wanted = is_scaled ? wide : first.scalar_type();
+    TILEGEMM_REQUIRE(own.tensor.scalar_type() == wanted, own.name, " is ", type_of(own.tensor),
+                     ", but must be ", python_name(wanted), ", as in the term before");
+  };
+  check_type({a_name, a.matrix}, call.left());
+  for (const Call::Operand& b : rights) {
+    check_type({b_name, b.matrix}, call.right());
+    check_shape(call, {b_name, b.matrix}, rights[0].matrix.sym_sizes());
+  }
+
+  const Call alone{.a = a, .b = rights, .offsets = call.offsets, .program = call.program};
+  const c10::SymIntArrayRef left = alone.left().sym_sizes(), right = alone.right().sym_sizes();
+  bool fits = left.size() > 1 && right.size() > (call.grouped() ? 2 : 1);
+  try {
+    fits = fits && (call.grouped() ? grouped_shape(alone) : dense_shape(alone)) == outline.shape;
+  } catch (const c10::Error&) {
+    fits = false;
+  }
+  TILEGEMM_REQUIRE(fits, "term ", index + 1, " multiplies shapes ", left, " and ", right,
+                   ", but must give a product of shape ", c10::SymIntArrayRef(outline.shape),
+                   ", as term 0 does");
 }
 
 bool is_per_group(const Call& call, const Tensor& input) {
@@ -375,6 +423,8 @@ Outline check(const Call& call) {
     check_types(call, outline);
     outline.shape = call.grouped() ? grouped_shape(call) : dense_shape(call);
     if (call.program) check_program_operands(call, outline);
+    TILEGEMM_REQUIRE(call.program || call.tail.empty(), "only a program takes a sum of products");
+    for (size_t i = 0; i < call.tail.size(); ++i) check_term(call, outline, i);
   } else {
     outline = outline_without_product(call);
   }

@@ -276,7 +276,7 @@ Outputs tangents(const Call& call, const Outputs& outputs, const PerInput<Tensor
   for (const Input input : {kA, kB}) {
     if (!incoming[input].defined()) continue;
     Call product = linear;
-    auto& [operand, scales, own_transform] = input == kA ? product.a : product.b[0];
+    auto& [operand, scales, own_transform, _] = input == kA ? product.a : product.b[0];
     const Transform transform = std::exchange(own_transform, Transform::kNone);
     operand = convert(push_forward(transform, operand, incoming[input]), operand.scalar_type());
     sum = sum + dispatch(product);

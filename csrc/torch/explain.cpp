@@ -17,18 +17,20 @@ void plans_kernel(const c10::OperatorHandle&, Stack* stack) {
   auto plans = new_list();
   for (const Explanation& plan :
        plans_of(call, check(call), arguments[0].toDevice(), arguments[1].toBool())) {
-    const Record record = record_of({{"plan", plan.plan},
-                                     {"tile", plan.tile},
-                                     {"key", plan.key},
-                                     {"split_k", plan.split_k},
-                                     {"slices", plan.slices},
-                                     {"scratch_bytes", plan.scratch_bytes},
-                                     {"swapped", plan.swapped},
-                                     {"copies_a", plan.copies_a},
-                                     {"copies_b", plan.copies_b},
-                                     {"quantizes", plan.quantizes},
-                                     {"tuned", plan.tuned},
-                                     {"predicted_microseconds", plan.predicted_microseconds}});
+    const Record record =
+        record_of({{"plan", plan.plan},
+                   {"tile", plan.tile},
+                   {"key", plan.key},
+                   {"split_k", plan.split_k},
+                   {"slices", plan.slices},
+                   {"scratch_bytes", plan.scratch_bytes},
+                   {"swapped", plan.swapped},
+                   {"copies_a", plan.copies_a},
+                   {"copies_b", plan.copies_b},
+                   {"quantizes", plan.quantizes},
+                   {"decodes", plan.decodes.empty() ? c10::IValue() : plan.decodes},
+                   {"tuned", plan.tuned},
+                   {"predicted_microseconds", plan.predicted_microseconds}});
     plans.push_back(
         c10::ivalue::Tuple::create(record, plan.kernel_variant, plan.keeps_up, plan.beats_vendor));
   }
@@ -47,7 +49,8 @@ void tiles_kernel(const c10::OperatorHandle&, Stack* stack) {
                                  {"dtypes", types},
                                  {"block_m", tile.block_m},
                                  {"block_n", tile.block_n},
-                                 {"block_k", tile.block_k}}));
+                                 {"block_k", tile.block_k},
+                                 {"decodes", tile.decodes}}));
   }
   stack->back() = records;
 }

@@ -4,6 +4,7 @@
 #include <c10/util/env.h>
 
 #include "torch/backends.h"
+#include "torch/encoded.h"
 #include "torch/transforms.h"
 
 namespace tilegemm::detail {
@@ -28,7 +29,8 @@ bool is_groupable(ScalarType type, const Outline& outline) {
 }
 
 // The formula transforms no integer.
-void make_readable(Tensor& input, Transform& transform, const Call& call, const Outline& outline) {
+void make_input_readable(Tensor& input, Transform& transform, const Call& call,
+                         const Outline& outline) {
   const ScalarType type = input.scalar_type();
   const bool as_it_is = call.grouped() && !call.program
                             ? is_groupable(type, outline) && !input.is_conj() && !input.is_neg()
@@ -65,8 +67,8 @@ void recode_for_fnuz(Call& call, at::Device device) {
            !it.matrix.is_neg();
   };
   if (!call.a.scales.defined() || !call.b[0].scales.defined() || !is_stored(call.a) ||
-      !std::ranges::all_of(call.b, is_stored) || call.right().numel() > 1 << 27 ||
-      !has_tile_only_for_fnuz(device)) {
+      !call.tail.empty() || !std::ranges::all_of(call.b, is_stored) ||
+      call.right().numel() > 1 << 27 || !has_tile_only_for_fnuz(device)) {
     return;
   }
   const auto recode = [](Call::Operand& it) {
@@ -80,17 +82,32 @@ void recode_for_fnuz(Call& call, at::Device device) {
   std::ranges::for_each(call.b, recode);
 }
 
-void make_readable(Call& call, const Outline& outline) {
+// The deepest term leads: the others take its orders, and only it is rounded to float8.
+void order_terms(Call& call) {
+  if (call.tail.empty()) return;
+  const auto depth = [](const Call::Term& term) { return term.a.matrix.size(-1); };
+  const auto deepest = std::ranges::max_element(call.tail, {}, depth);
+  const bool has_scales = call.a.scales.defined() || call.b[0].scales.defined();
+  if (depth(*deepest) > call.left().size(-1) && (!has_scales || call.left().size(-1) == 0))
+    std::swap(call.a, deepest->a), std::swap(call.b, deepest->b);
+  std::erase_if(call.tail, [&](const Call::Term& term) { return depth(term) == 0; });
+}
+
+void make_call_readable(Call& call, const Outline& outline) {
   materialize(call.offsets);
-  if (call.b.size() == 2) {
-    materialize(call.b[0].matrix), materialize(call.b[1].matrix);
-    match_strides(call.b[0].matrix, call.b[1].matrix);
-    match_strides(call.b[0].scales, call.b[1].scales);
-  }
+  call.for_each_term([](Call::Operand&, auto& b) {
+    for (Call::Operand& it : b) {
+      if (it.weight) make_readable(*it.weight);
+    }
+    if (b.size() < 2 || b[0].weight || b[1].weight) return;
+    materialize(b[0].matrix), materialize(b[1].matrix);
+    match_strides(b[0].matrix, b[1].matrix);
+    match_strides(b[0].scales, b[1].scales);
+  });
   for (size_t i = 0; i < call.inputs.size(); ++i) {
     Transform none = Transform::kNone;
     if (call.inputs[i].defined())
-      make_readable(call.inputs[i], i == slot::kC ? call.c_transform : none, call, outline);
+      make_input_readable(call.inputs[i], i == slot::kC ? call.c_transform : none, call, outline);
   }
 }
 
@@ -149,7 +166,8 @@ ScalarType written_type(const Call& call, const Outline& outline, size_t index) 
 LoweredCall::LoweredCall(Call& call, const Outline& outline, c10::ArrayRef<Tensor> outputs,
                          at::Device device) {
   if (call.has_product()) recode_for_fnuz(call, device);
-  make_readable(call, outline);
+  order_terms(call);
+  make_call_readable(call, outline);
   const at::IntArrayRef shape = c10::asIntArrayRefUnchecked(outline.shape);
   const Axes axes = axes_of_result(call);
   problem_.m = axes.rows ? shape.end()[-axes.count()] : 1;
@@ -176,8 +194,27 @@ LoweredCall::LoweredCall(Call& call, const Outline& outline, c10::ArrayRef<Tenso
 
 void LoweredCall::describe_product(const Call& call) {
   const Axes result = axes_of_result(call);
+  describe_term(problem_, call.a, call.b, result);
+  if (equals(call.alpha, 0)) problem_.k = 0;
+  problem_.forced = call.tile;
+  tail_.resize(call.tail.size());
+  for (size_t i = 0; i < tail_.size(); ++i)
+    describe_term(tail_[i], call.tail[i].a, call.tail[i].b, result);
+  problem_.tail = tail_;
+}
+
+void LoweredCall::describe_term(Term& term, const Call::Operand& a, c10::ArrayRef<Call::Operand> b,
+                                Axes result) {
   const auto describe_operand = [&](Operand& operand, const Call::Operand& given, Axes axes,
                                     bool is_b) {
+    if (const auto& weight = given.weight) {
+      operand.encoded = encoded_of(*weight);
+      Matrix& scales = operand.encoded.scales.matrix;
+      describe(scales, weight->scales, scales.type, {}, true);
+      describe(operand.matrix, weight->codes, DType::kInt8, {}, true);
+      if (weight->format->is_transposed) operand.matrix = transposed(operand.matrix);
+      return;
+    }
     describe(operand.matrix, given.matrix, *to_dtype(given.matrix.scalar_type()), axes, is_b);
     operand.matrix.transform = given.transform;
     if (!given.scales.defined()) return;
@@ -186,12 +223,10 @@ void LoweredCall::describe_product(const Call& call) {
     operand.scales = {transposed(operand.scales.matrix),
                       given.scales.size(-1) < problem_.n ? kScaleBlockBits : 0};
   };
-  problem_.k = equals(call.alpha, 0) ? 0 : call.left().size(-1);
-  problem_.forced = call.tile;
-  describe_operand(problem_.a, call.a, {.rows = result.rows}, false);
-  for (size_t i = 0; i < call.b.size(); ++i) {
-    describe_operand(problem_.b[i], call.b[i], {.columns = result.columns}, true);
-  }
+  term.k = a.matrix.size(-1);
+  describe_operand(term.a, a, {.rows = result.rows}, false);
+  for (size_t i = 0; i < b.size(); ++i)
+    describe_operand(term.b[i], b[i], {.columns = result.columns}, true);
 }
 
 void LoweredCall::describe_epilogue(const Call& call, const Outline& outline,

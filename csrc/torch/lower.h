@@ -24,7 +24,11 @@ class LoweredCall : public BatchedProblem {
 
  private:
   void describe_product(const Call& call);
+  void describe_term(Term& term, const Call::Operand& a, c10::ArrayRef<Call::Operand> b,
+                     Axes result);
   void describe_epilogue(const Call& call, const Outline& outline, c10::ArrayRef<Tensor> outputs);
+
+  std::vector<Term> tail_;
 };
 
 }  // namespace tilegemm::detail

@@ -91,6 +91,7 @@ TORCH_LIBRARY(tilegemm, library) {
   define_product<kGrouped>(library);
   define_product<kGemmWithPreActivation>(library);
   define_product<kGroupedWithPreActivation>(library);
+  define_product<kEncodedGemm>(library);
   define_product<kFused>(library);
   define_product<kFusedInto>(library);
   library.def(kFusedQuantized.text, torch::CppFunction::makeFromBoxedFunction<quantized_kernel>());

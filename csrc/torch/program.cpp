@@ -1,28 +1,9 @@
 #include "torch/program.h"
 
-#include <map>
-#include <mutex>
-#include <unordered_map>
-
 #include "torch/python.h"
+#include "torch/remembered.h"
 
 namespace tilegemm::detail {
-namespace {
-
-template <class Map, class Ask>
-const auto& remembered(const typename Map::key_type& key, Ask ask_python) {
-  static Map& answers = *new Map;
-  static std::mutex mutex;
-
-  std::unique_lock lock(mutex);
-  if (const auto found = answers.find(key); found != answers.end()) return found->second;
-  lock.unlock();  // Python's lock is next.
-  auto answer = ask_python();
-  lock.lock();
-  return answers.try_emplace(key, std::move(answer)).first->second;
-}
-
-}  // namespace
 
 const Program& program_of(const std::string& text) {
   return remembered<std::unordered_map<std::string, Program>>(

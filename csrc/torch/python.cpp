@@ -4,6 +4,7 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <torch/library.h>
 
+#include "torch/encoded.h"
 #include "torch/records.h"
 #include "torch/schema.h"
 #include "torch/transforms.h"
@@ -22,7 +23,8 @@ TORCH_LIBRARY_FRAGMENT(tilegemm, library) {
   library.def(
       "_trace_activation_backward(str activation, ScalarType dtype, ScalarType? sums_dtype) -> "
       "str");
-  library.def("_differentiate(" TILEGEMM_FUSED_ARGUMENTS ") -> Tensor[]");
+  library.def("_differentiate(" TILEGEMM_FUSED_ARGUMENTS ", " TILEGEMM_TERM_ARGUMENTS
+              ") -> Tensor[]");
   library.def(
       "_run_unfused(Tensor(a!)[] outputs, Tensor[] operands, Tensor?[] block_scales, ScalarType "
       "dtype, "
@@ -116,11 +118,13 @@ void run_unfused(const Call& call, ScalarType operand_type) {
   c10::List<Tensor> operands;
   c10::List<std::optional<Tensor>> block_scales, inputs;
   const auto add = [&](const Call::Operand& operand) {
-    operands.push_back(*value_of(operand.matrix, operand.transform));
+    operands.push_back(operand.weight ? decoded(operand)
+                                      : *value_of(operand.matrix, operand.transform));
     block_scales.push_back(value_of(operand.scales));
   };
   if (call.has_product()) add(call.a);
   std::ranges::for_each(call.b, add);
+  for (const Call::Term& term : call.tail) add(term.a), std::ranges::for_each(term.b, add);
   for (const Tensor& input : call.inputs) {
     inputs.push_back(
         value_of(input, inputs.size() == slot::kC ? call.c_transform : Transform::kNone));

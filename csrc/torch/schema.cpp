@@ -4,6 +4,7 @@
 
 #include <string_view>
 
+#include "torch/encoded.h"
 #include "torch/program.h"
 #include "torch/transforms.h"
 
@@ -60,6 +61,53 @@ void read_numbers(Call& call, const IValue& list) {
   for (const IValue& it : elements_of(list)) call.numbers.push_back(it.toScalar());
 }
 
+// The dispatcher does not look into a list that is optional, and so has unwrapped none of these.
+void require_plain(const Call& call, const char* name, const Tensor& tensor) {
+  using enum c10::DispatchKey;
+  const c10::DispatchKeySet wrappers(
+      {Python, Functionalize, FuncTorchBatched, FuncTorchGradWrapper});
+  TORCH_CHECK_NOT_IMPLEMENTED(
+      tensor.is_meta() || call.left().key_set().isSupersetOf(tensor.key_set() & wrappers),
+      "tilegemm: ", name,
+      " must be plain tensors, as the first a is, and not of a subclass that has its own ops");
+}
+
+void read_terms(Call& call, const IValue& list) {
+  const auto operands = elements_of(list);
+  const size_t each = 1 + call.b.size();
+  TORCH_CHECK(operands.empty() ||
+                  (each > 1 && operands.size() % each == 0 && operands.size() / each < kMostTerms),
+              "tilegemm.fused_gemm: a sum has at most ", kMostTerms,
+              " terms, each with as many b as the first");
+  for (size_t i = 0; i < operands.size(); ++i) {
+    require_plain(call, "the terms of a sum", read_required("terms", operands[i]));
+    if (i % each == 0) {
+      call.tail.push_back({{read_required("a", operands[i])}});
+    } else {
+      call.tail.back().b.push_back({read_required("b", operands[i])});
+    }
+  }
+}
+
+// `decoding` is the argument after them.
+void read_encodings(Call& call, const IValue& encodings, const IValue& decoding) {
+  if (encodings.isNone()) return;
+  Tensors all_parts;
+  read_tensors(all_parts, decoding);
+  c10::ArrayRef<Tensor> parts = all_parts;
+  const auto& formats = formats_of(encodings.toStringRef());
+  TORCH_CHECK(call.left().defined() && formats.size() == (1 + call.tail.size()) * call.b.size(),
+              "tilegemm: encodings must have a line for each b");
+  for (const Tensor& part : parts) require_plain(call, "the scales of a QuantizedWeight", part);
+  const std::optional<Format>* format = formats.data();
+  call.for_each_term([&](const Call::Operand& a, auto& rights) {
+    for (Call::Operand& b : rights) {
+      if (*format) parts = attach_format(b, **format, a.matrix.scalar_type(), parts);
+      ++format;
+    }
+  });
+}
+
 // A name ends in ! where the op writes to that argument.
 #define TILEGEMM_READER(name, statement) \
   {name, []([[maybe_unused]] Call& call, [[maybe_unused]] const IValue& value) { statement; }}
@@ -91,6 +139,9 @@ constexpr std::pair<std::string_view, void (*)(Call&, const IValue&)> kReaders[]
     TILEGEMM_READER("outputs!", read_tensors(call.outputs, value)),
     TILEGEMM_READER("scales!", call.result_scales = value.toTensor()),
     TILEGEMM_READER("fills_rest", call.fills_rest = value.toBool()),
+    TILEGEMM_READER("terms", read_terms(call, value)),
+    TILEGEMM_READER("encodings", read_encodings(call, value, (&value)[1])),
+    TILEGEMM_READER("decoding", ),
     // These two are for _plans itself.
     TILEGEMM_READER("device", ),
     TILEGEMM_READER("candidates", ),

@@ -21,7 +21,7 @@ class Schema {
   size_t argument_count = 0;
 
  private:
-  std::array<void (*)(Call&, const c10::IValue&), 24> readers_;
+  std::array<void (*)(Call&, const c10::IValue&), 28> readers_;
 };
 
 #define TILEGEMM_FORMULA_ARGUMENTS                                           \
@@ -46,6 +46,10 @@ class Schema {
   "offsets=None, " TILEGEMM_PLAN_ARGUMENTS                                          \
   ", Tensor? a_scale=None, Tensor? b_scale=None, Tensor? second_b_scale=None"
 
+// `terms` has a and each b, for each term of a sum after the first. `encodings` has a line for each
+// b, and `decoding` the further tensors of those that are 4-bit weights.
+#define TILEGEMM_TERM_ARGUMENTS "Tensor[]? terms=None, str? encodings=None, Tensor[]? decoding=None"
+
 // Exported programs name these, so an op may only gain arguments, with defaults, at its end.
 inline const Schema kGemm("gemm(Tensor a, Tensor b, " TILEGEMM_GEMM_ARGUMENTS ") -> Tensor");
 inline const Schema kGemmInPlace(
@@ -57,10 +61,15 @@ inline const Schema kGemmWithPreActivation(
     ") -> (Tensor, Tensor)");
 inline const Schema kGroupedWithPreActivation(
     "_grouped_gemm_with_pre_activation(" TILEGEMM_GROUPED_ARGUMENTS ") -> (Tensor, Tensor)");
-inline const Schema kFused("_fused_gemm(" TILEGEMM_FUSED_ARGUMENTS ") -> Tensor[]");
+inline const Schema kFused("_fused_gemm(" TILEGEMM_FUSED_ARGUMENTS ", " TILEGEMM_TERM_ARGUMENTS
+                           ") -> Tensor[]");
 // A full output may be the very same view as a full input.
 inline const Schema kFusedInto("_fused_gemm_into(Tensor(a!)[] outputs, " TILEGEMM_FUSED_ARGUMENTS
-                               ", bool fills_rest=True) -> ()");
+                               ", bool fills_rest=True, " TILEGEMM_TERM_ARGUMENTS ") -> ()");
+// The formula for a 4-bit b, dense or grouped. It has no gradient.
+inline const Schema kEncodedGemm(
+    "_encoded_gemm(Tensor a, Tensor b, str encodings, Tensor[] decoding, Tensor? "
+    "offsets=None, " TILEGEMM_GEMM_ARGUMENTS ") -> Tensor");
 
 // With blocks of 1 x 128. It does nothing, and returns false, unless the product's kernel can.
 inline const Schema kFusedQuantized(
@@ -70,7 +79,7 @@ inline const Schema kFusedQuantized(
 inline const Schema kPlans(
     "_plans(Device device, bool candidates, Tensor? a, Tensor[] b, " TILEGEMM_GEMM_ARGUMENTS
     ", Tensor? offsets=None, str? program=None, Tensor[]? inputs=None, Scalar[]? numbers=None, "
-    "Tensor? second_b_scale=None) -> Any[]");
+    "Tensor? second_b_scale=None, " TILEGEMM_TERM_ARGUMENTS ") -> Any[]");
 
 c10::OperatorHandle find_operator(const char* name);
 

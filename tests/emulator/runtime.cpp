@@ -59,6 +59,32 @@ void allow_list(emulator::Fence& fence, const void* data, DType type, int64_t co
   allow(fence, {.data = const_cast<void*>(data), .row_stride = 1, .type = type}, count, 1, {});
 }
 
+void allow_weight(emulator::Fence& fence, const Matrix& codes, const GroupScales& scales,
+                  int64_t lines, int64_t length, Batch batch) {
+  allow(fence, codes, lines, length / 2, batch);
+  allow(fence, scales.matrix, lines, length >> scales.group_bits, batch);
+  const Nesting& nesting = scales.nesting;
+  const int64_t count = batch.count() * lines * (length >> scales.group_bits);
+  allow_list(fence, nesting.values, DType::kFloat32, 256);
+  allow_list(fence, nesting.factors, DType::kFloat32, ceil_div(count, 1 << nesting.kRunBits));
+  allow_list(fence, nesting.offset, DType::kFloat32, 1);
+}
+
+void allow(emulator::Fence& fence, const Term& term, int64_t m, int64_t n, Batch batch) {
+  allow(fence, term.a.matrix, m, term.k, batch);
+  allow(fence, term.a.scales, m, term.k, batch);
+  for (const auto& [matrix, scales, encoded] : term.b) {
+    if (!encoded) {
+      allow(fence, matrix, term.k, n, batch);
+      allow(fence, scales, n, term.k, batch);
+    } else if (encoded.major == Major::kK) {
+      allow_weight(fence, transposed(matrix), encoded.scales, n, term.k, batch);
+    } else {
+      allow_weight(fence, matrix, encoded.scales, term.k, n, batch);
+    }
+  }
+}
+
 // Scratch starts as NaN, so a kernel that reads what no other wrote shows in the result.
 struct FencedScratch : ScratchSource {
   ScratchSource& source;
@@ -91,12 +117,8 @@ class FencedBackend final : public Backend {
     const Groups& groups = problem.groups;
     const Batch batch = groups.axis == Groups::Axis::kNone ? problem.batch : Batch{1, groups.count};
     emulator::Fence fence;
-    allow(fence, problem.a.matrix, problem.m, problem.k, batch);
-    allow(fence, problem.a.scales, problem.m, problem.k, batch);
-    for (const Operand& b : problem.b) {
-      allow(fence, b.matrix, problem.k, problem.n, batch);
-      allow(fence, b.scales, problem.n, problem.k, batch);
-    }
+    allow(fence, problem, problem.m, problem.n, batch);
+    for (const Term& term : problem.tail) allow(fence, term, problem.m, problem.n, batch);
     allow(
         fence,
         {.data = const_cast<void*>(groups.ends), .row_stride = groups.stride, .type = groups.type},
@@ -140,6 +162,14 @@ class FencedBackend final : public Backend {
     allow_form(job.rows_form, job.rows, job.columns);
     allow_form(job.columns_form, job.columns, job.rows);
     real_.quantize(job, stream);
+  }
+
+  void decode(const Decode& job, const Stream& stream) const override {
+    const std::lock_guard lock(call_mutex);
+    emulator::Fence fence;
+    allow_weight(fence, job.codes, job.scales, job.lines, job.length, job.batch);
+    allow(fence, job.target, job.lines, job.length, job.batch);
+    real_.decode(job, stream);
   }
 
   bool covers(int device) const override {

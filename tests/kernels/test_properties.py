@@ -16,9 +16,12 @@ from tests import emulator
 from torch_tilegemm._tools.check import (
     draw_block_case,
     draw_case,
+    draw_four_bit_case,
+    draw_four_bit_program_case,
     draw_grouped_case,
     draw_program_case,
     draw_scaled_case,
+    draw_sum_case,
     verify,
 )
 from torch_tilegemm._tools.check.draw import ANY_TILE
@@ -48,9 +51,9 @@ def check_property(draw, device, examples, shrink=True):
 
 
 def check_tile(name, device, examples, **options):
-    (tile,) = (tile for tile in torch_tilegemm.tiles(device) if tile.name == name)
-    large = device.type == "cuda"
-    check_property(lambda pick: draw_case(pick, tile, device, large), device, examples, **options)
+    (tile,) = (tile for tile in torch_tilegemm.tiles(device, True) if tile.name == name)
+    large, draw = device.type == "cuda", draw_four_bit_case if tile.decodes else draw_case
+    check_property(lambda pick: draw(pick, tile, device, large), device, examples, **options)
 
 
 def tiles_for_ci():
@@ -90,6 +93,16 @@ def test_aten_path_block_scales():
     check_property(lambda pick: draw_scaled_case(pick, [], CPU), CPU, examples=100)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("draw", [draw_sum_case, draw_four_bit_program_case])
+def test_aten_path_sums_and_four_bit_programs(draw):
+    check_property(lambda pick: draw(pick, [], CPU), CPU, examples=50)
+
+
+def test_aten_path_four_bits():
+    check_property(lambda pick: draw_four_bit_case(pick, ANY_TILE, CPU), CPU, examples=50)
+
+
 def test_aten_path_blocks():
     check_property(draw_block_case, CPU, examples=50)
 
@@ -126,11 +139,28 @@ def test_emulated_block_scales(architecture, names):
         check_property(lambda pick: draw_scaled_case(pick, tiles, CPU), CPU, examples=30)
 
 
+@pytest.mark.spawns
+@pytest.mark.parametrize("architecture", ["sm_90", "gfx942"])
+def test_emulated_four_bits(architecture):
+    with emulator.attached(architecture, CI_TILES[architecture]):
+        check_property(lambda pick: draw_four_bit_case(pick, ANY_TILE, CPU), CPU, examples=40)
+
+
+# Each of a sum's kernels takes seconds to compile. tests/ops/test_sums.py has the ones for CI.
+@pytest.mark.release
+@pytest.mark.spawns
+@pytest.mark.parametrize("architecture", EMULATED)
+def test_emulated_sums(architecture):
+    with emulator.attached(architecture):
+        tiles = torch_tilegemm.tiles(CPU, decoding=True)
+        check_property(lambda pick: draw_sum_case(pick, tiles, CPU), CPU, examples=20)
+
+
 # On a GPU nothing is shrunk: a fault there often leaves the device unusable.
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", [t.name for t in torch_tilegemm.tiles()] or [None])
+@pytest.mark.parametrize("name", [t.name for t in torch_tilegemm.tiles(decoding=True)] or [None])
 def test_gpu_tile(name):
     check_tile(name, GPU, examples=100, shrink=False)
 
@@ -149,6 +179,20 @@ def test_gpu_grouped():
 def test_gpu_programs():
     tiles = torch_tilegemm.tiles()
     check_property(lambda pick: draw_program_case(pick, tiles, GPU, True), GPU, 20, shrink=False)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("draw", [draw_sum_case, draw_four_bit_program_case])
+def test_gpu_sums_and_four_bit_programs(draw):
+    tiles = torch_tilegemm.tiles(decoding=True)
+    check_property(lambda pick: draw(pick, tiles, GPU, True), GPU, 20, shrink=False)
+
+
+@pytest.mark.gpu
+def test_gpu_four_bits():
+    check_property(
+        lambda pick: draw_four_bit_case(pick, ANY_TILE, GPU, True), GPU, 200, shrink=False
+    )
 
 
 @pytest.mark.gpu

@@ -45,6 +45,7 @@ struct PlantedBackend final : Backend {
   void quantize(const Quantize& job, const Stream& stream) const override {
     real->quantize(job, stream);
   }
+  void decode(const Decode& job, const Stream& stream) const override { real->decode(job, stream); }
   void move_tokens(const TokenMove& move, const Stream& stream) const override {
     real->move_tokens(move, stream);
   }

@@ -31,13 +31,14 @@ def assert_matches(a, b, function, *inputs, reached=None, oracle=None, **options
 
     The reference runs `oracle` in place of the function.
     """
+    dtype = tree_leaves(a)[0].dtype
     actual = fused_gemm(a, b, function, *inputs, **options)
     expected = reference.fused_gemm(a, b, oracle or function, *inputs, **options)
     assert type(actual) is type(expected)
     pairs = list(zip(tree_leaves(actual), tree_leaves(expected), strict=True))
     for ours, theirs in pairs:
         assert ours.is_contiguous()
-        assert_near(ours, theirs, torch.float64 if a.dtype == torch.float64 else torch.float32)
+        assert_near(ours, theirs, torch.float64 if dtype == torch.float64 else torch.float32)
 
     tensors = tree_leaves((a, b, inputs, options))
     trained = [x for x in tensors if isinstance(x, torch.Tensor) and x.requires_grad]
@@ -50,5 +51,5 @@ def assert_matches(a, b, function, *inputs, reached=None, oracle=None, **options
             for results in zip(*pairs, strict=True)
         )
         for pair in zip(ours, theirs, strict=True):
-            assert_near(*pair, a.dtype if a.dtype in TOLERANCES else torch.bfloat16)
+            assert_near(*pair, dtype if dtype in TOLERANCES else torch.bfloat16)
     return actual

@@ -13,7 +13,7 @@ import torch
 
 import torch_tilegemm
 from torch_tilegemm._tools.check import View, draw_case
-from torch_tilegemm._tools.check.draw import plan_of
+from torch_tilegemm._tools.check.forcing import plan_of
 
 CPU, CASES = torch.device("cpu"), 2000
 USUAL_TYPES = (torch.float16, torch.bfloat16, torch.float32)

@@ -19,8 +19,8 @@ from offline import CARDS, COST_MODEL, build_planner, planning_for
 from scipy.optimize import least_squares
 
 import torch_tilegemm
+from torch_tilegemm._measure.compound import workload_of
 from torch_tilegemm._measure.shape import Shape
-from torch_tilegemm._measure.workload import Workload
 from torch_tilegemm._ops.plans import set_tuned
 
 Vector = NDArray[np.float64]
@@ -87,7 +87,7 @@ def predictor(library: Path, timings: Sequence[Timed]) -> Callable[[Vector], lis
     """Has the library record each timed plan, so that it can predict them all in one call."""
     probe, starts = ctypes.CDLL(str(library)), [0]
     for timed in timings:
-        workload = Workload(timed.shape, torch.device("meta"), precision=timed.precision)
+        workload = workload_of(timed.shape, torch.device("meta"), precision=timed.precision)
         arguments = workload.gemm_arguments(workload.blank_inputs())
         set_tuned("cpu", "", "", False)  # Empties the cache: layouts of a vector share plans.
         for plan in timed.plans:

@@ -16,8 +16,9 @@ import torch
 from tqdm import tqdm
 
 from torch_tilegemm._measure import graphs
+from torch_tilegemm._measure.compound import workload_of
 from torch_tilegemm._measure.shape import Shape
-from torch_tilegemm._measure.workload import Expression, Inputs, Workload
+from torch_tilegemm._measure.workload import Expression, Inputs
 from torch_tilegemm._ops.plans import Plan, candidates, tiles
 from torch_tilegemm._tools.bench import shapes
 
@@ -84,7 +85,7 @@ def microseconds(
 def time_shape(
     shape: Shape, most: int, families: Collection[str], laps: int, precision: str | None
 ) -> dict[str, object]:
-    workload = Workload(shape, GPU, precision=precision)
+    workload = workload_of(shape, GPU, precision=precision)
     with graphs.timing_stream(GPU):
         (inputs,) = workload.make_inputs(1)
         plans = every_plan(workload.gemm_arguments(inputs), families)

@@ -15,6 +15,7 @@ __all__ = [
 GEMM_OPS = (
     *FORMULA_OPS,
     ops._fused_gemm.default,
+    ops._encoded_gemm.default,
     ops._gated_mlp_forward.default,
     ops._experts_forward.default,
     ops._loss_and_gradients.default,

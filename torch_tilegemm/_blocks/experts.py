@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._ops.operands import wide_type
+from .._ops.operands import autocast, wide_type
+from .._ops.quantized_weight import on_lines
+from .._ops.terms import Right
 from . import gating
 from .arguments import FLOATING_TYPES, INDEX_TYPES, check_operands, check_shape, check_tensor
 from .products import products_for
@@ -19,14 +21,16 @@ from .registration import (
     only_needed,
     opaque,
     refuse_second_derivative,
+    save,
+    saved,
 )
 from .tokens import Routes, route
 
 
 def mixture_of_experts(
     input: Tensor,
-    gate_up_weight: Tensor,
-    down_weight: Tensor,
+    gate_up_weight: Right,
+    down_weight: Right,
     top_k_index: Tensor,
     top_k_weights: Tensor,
     *,
@@ -37,7 +41,7 @@ def mixture_of_experts(
 
     Args:
         input: `(T, H)`.
-        gate_up_weight: `(E, 2 * I, H)`, gate first.
+        gate_up_weight: `(E, 2 * I, H)`, gate first. Either weight may be a `QuantizedWeight`.
         down_weight: `(E, H, I)`.
         top_k_index: `(T, k)`, int32 or int64. An index outside `range(E)` contributes nothing.
         top_k_weights: `(T, k)`, of any floating type.
@@ -53,7 +57,8 @@ def mixture_of_experts(
     check_shape("gate_up_weight", gate_up_weight, experts, 2 * inner, width)
     check_shape("top_k_index", top_k_index, input.shape[0], "k")
     check_shape("top_k_weights", top_k_weights, *top_k_index.shape)
-    x, gate_up, down = (it.to(dtype) for it in (input, gate_up_weight, down_weight))
+    operands: Any = input, gate_up_weight, down_weight
+    x, gate_up, down = map(autocast, operands)
     shares = top_k_weights.to(wide_type(dtype))
     return _experts(x, gate_up, down, shares, top_k_index, gating.describe(activation), precision)
 
@@ -78,13 +83,13 @@ class _Experts(torch.autograd.Function):
     def forward(ctx: Any, *arguments: Any) -> Tensor:
         *operands, _, ctx.activation, ctx.precision, _ = arguments
         output, kept, *routes = _experts_forward(*arguments)
-        ctx.save_for_backward(kept, *operands, *routes)
+        save(ctx, kept, *operands, *routes)
         return output
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative("mixture_of_experts")
-        kept, x, gate_up, down, shares, *routes = ctx.saved_tensors
+        kept, x, gate_up, down, shares, *routes = saved(ctx)
         needs = ctx.needs_input_grad[:4]
         d_kept, *late = _experts_down_backward(
             gradient, kept, down, shares, routes, ctx.activation, ctx.precision, needs[2:]
@@ -130,7 +135,10 @@ def _experts_forward(
     products.run_into(
         [hidden, *kept.tensor_split(2, -1)] if keeps else [hidden],
         routes.spread(x),
-        gate_up.mT.tensor_split(2, -1),
+        [
+            on_lines(gate_up, lambda it: it[:, :inner]).mT,
+            on_lines(gate_up, lambda it: it[:, inner:]).mT,
+        ],
         gating.forward(activation, keeps),
         shares.take(routes.choices)[:, None],
         ends=routes.ends,
@@ -143,7 +151,7 @@ def _allocate_down(gradient: Tensor, kept: Tensor, down: Tensor, shares: Tensor,
     needs_down, needs_shares = rest[-1]
     return (
         kept.new_empty(kept.shape),
-        allocate_if(needs_down, down, down.shape),
+        allocate_if(needs_down, kept, down.shape),
         allocate_if(needs_shares, shares, shares.shape),
     )
 
@@ -186,14 +194,14 @@ def _experts_down_backward(
         d_shares.masked_fill_(torch.arange(len(kept), device=kept.device) >= routes.ends[-1], 0)
     return (
         d_kept,
-        products.grouped(spread.T, hidden, routes.ends) if needs_down else down.new_empty(0),
+        products.grouped(spread.T, hidden, routes.ends) if needs_down else kept.new_empty(0),
         d_shares.take(routes.rows) if needs_shares else shares.new_empty(0),
     )
 
 
 def _allocate_up(d_kept: Tensor, x: Tensor, gate_up: Tensor, *rest: Any) -> Any:
     needs_x, needs_gate_up = rest[-1]
-    return allocate_if(needs_x, x, x.shape), allocate_if(needs_gate_up, gate_up, gate_up.shape)
+    return allocate_if(needs_x, x, x.shape), allocate_if(needs_gate_up, x, gate_up.shape)
 
 
 def _count_up(d_kept: Tensor, x: Tensor, *rest: Any) -> int:

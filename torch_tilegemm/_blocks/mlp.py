@@ -1,4 +1,4 @@
-"""A gated MLP in nine products and nothing else. Only gate and up are kept for backward."""
+"""A gated MLP in products and nothing else. Only gate and up are kept for backward."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .._ops import float8
 from .._ops.operands import PLAIN_CLASSES, as_rows, autocast, with_batch_of
+from .._ops.terms import Right
 from .._routing import is_batch_invariant
 from . import gating
 from .arguments import FLOATING_TYPES, check_operands, check_shape
@@ -20,14 +21,16 @@ from .registration import (
     only_needed,
     opaque,
     refuse_second_derivative,
+    save,
+    saved,
 )
 
 
 def gated_mlp(
     input: Tensor,
-    gate_weight: Tensor,
-    up_weight: Tensor,
-    down_weight: Tensor,
+    gate_weight: Right,
+    up_weight: Right,
+    down_weight: Right,
     *,
     activation: gating.Activation = "silu",
     precision: str | None = None,
@@ -36,7 +39,7 @@ def gated_mlp(
 
     Args:
         input: `(..., H)`.
-        gate_weight: `(I, H)`.
+        gate_weight: `(I, H)`. Any of the three may be a `QuantizedWeight`.
         up_weight: `(I, H)`.
         down_weight: `(O, I)`. The result is `(..., O)`.
         activation: One of `gemm`'s names, or an elementwise function of one tensor.
@@ -48,7 +51,8 @@ def gated_mlp(
         check_shape("gate_weight", gate_weight, "I", input.shape[-1])
         check_shape("up_weight", up_weight, *gate_weight.shape)
         check_shape("down_weight", down_weight, "O", gate_weight.shape[0])
-    x, gate, up, down = map(autocast, (as_rows(input), gate_weight, up_weight, down_weight))
+    operands: Any = as_rows(input), gate_weight, up_weight, down_weight
+    x, gate, up, down = map(autocast, operands)
     output = _gated_mlp(x, gate, up, down, gating.describe(activation), precision)
     return with_batch_of(input, output)
 
@@ -82,23 +86,24 @@ class _GatedMlp(torch.autograd.Function):
     def forward(ctx: Any, *arguments: Any) -> Tensor:
         *operands, ctx.activation, ctx.precision, _ = arguments
         output, kept = _gated_mlp_forward(*arguments)
-        ctx.save_for_backward(kept, *operands)
+        save(ctx, kept, *operands)
         return output
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative("gated_mlp")
         needs = ctx.needs_input_grad[:4]
-        arguments = (*ctx.saved_tensors, ctx.activation, ctx.precision, needs)
+        arguments = (*saved(ctx), ctx.activation, ctx.precision, needs)
         gradients = _gated_mlp_backward(gradient, *arguments)
         return *only_needed(gradients, needs), None, None, None
 
 
 def _narrow_type(
-    x: Tensor, gate: Tensor, precision: str | None, products: Products
+    precision: str | None, products: Products, x: Tensor, gate: Tensor, *weights: Tensor
 ) -> torch.dtype | None:
     """The float8 type, if that was asked for and pays."""
-    if precision != "float8" or not products.are_right:
+    are_tensors = all(isinstance(it, Tensor) for it in (gate, *weights))
+    if precision != "float8" or not products.are_right or not are_tensors:
         return None
     return float8.planned_float8(len(x), *gate.shape, x.dtype, x.device, is_batch_invariant())
 
@@ -126,7 +131,7 @@ def _gated_mlp_forward(
     tokens, (inner, width) = x.shape[0], gate.shape
     products = products_for(x.device, x.dtype, tokens, inner, width, precision)
     kept = allocate_if(keeps, x, (2, tokens, inner))
-    if precision and (narrow := _narrow_type(x, gate, precision, products)):
+    if precision and (narrow := _narrow_type(precision, products, x, gate, up, down)):
         return Float8Mlp(x, gate, up, down, activation, narrow).forward(kept), kept
 
     hidden = x.new_empty(tokens, inner)
@@ -137,7 +142,8 @@ def _gated_mlp_forward(
 
 def _allocate_backward(gradient: Tensor, kept: Tensor, *rest: Any) -> Any:
     operands, needs = rest[:4], rest[-1]
-    return tuple(allocate_if(need, it, it.shape) for it, need in zip(operands, needs, strict=True))
+    pairs = zip(operands, needs, strict=True)
+    return tuple(allocate_if(need, operands[0], it.shape) for it, need in pairs)
 
 
 def _count_backward(gradient: Tensor, kept: Tensor, x: Tensor, gate: Tensor, *rest: Any) -> int:
@@ -161,7 +167,7 @@ def _gated_mlp_backward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     inner, width = gate.shape
     products = products_for(x.device, x.dtype, x.shape[0], inner, width, precision)
-    if precision and (narrow := _narrow_type(x, gate, precision, products)):
+    if precision and (narrow := _narrow_type(precision, products, x, gate, up, down)):
         return Float8Mlp(x, gate, up, down, activation, narrow).backward(gradient, kept, needs)
 
     needs_x, needs_gate, needs_up, needs_down = needs

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from .._ops import float8, vendor
 from .._ops.binding import choices, ops
-from .._ops.call import Function, Input, run_into
-from .._ops.operands import wide_type
+from .._ops.call import Function, Input, bare, run_into
+from .._ops.products import encoded_gemm, multiply
+from .._ops.quantized_weight import QuantizedWeight, values_of
 from .._routing import is_batch_invariant
 from .._routing.standing import settings_for, standing
 from .._routing.verdicts import conclusions
@@ -45,31 +46,40 @@ class Products:
             options = options | {"offsets": ends, "fills_rest": False}
         run_into(outputs, a, b, function, *inputs, **options)
 
-    def multiply(self, a: Tensor, b: Tensor, over_tokens: bool = False) -> Tensor:
-        return _gemm(a, b, **self._options[over_tokens])
+    def multiply(self, a: Tensor, b: Any, over_tokens: bool = False) -> Tensor:
+        product = encoded_gemm if isinstance(b, QuantizedWeight) else _gemm
+        return product(a, b, **self._options[over_tokens])
 
     def add_two(self, a: Tensor, b: Tensor, c: Tensor, d: Tensor) -> Tensor:
-        """`a @ b + c @ d`. The two meet unrounded, which costs less than joining the operands."""
+        """`a @ b + c @ d`, rounded once."""
         options = self._options[0]
-        return _gemm(c, d, _gemm(a, b, out_dtype=wide_type(a.dtype), **options), **options)
+        if a.itemsize > 2 or "precision" in options:
+            return multiply([a, c], [b, d], a.dtype, **options)
+        total = a.new_empty(len(a), b.shape[1])
+        run_into([total], (a, c), (b, d), bare, **options)  # Unlike that, it can be warmed up.
+        return total
 
     def multiply_into(
-        self, c: Tensor, a: Tensor, b: Tensor, beta: int = 0, over_tokens: bool = False
+        self, c: Tensor, a: Tensor, b: Any, beta: int = 0, over_tokens: bool = False
     ) -> None:
+        """Only a weight's gradient is added to, so `beta` is 0 if `b` is of 4 bits."""
+        if isinstance(b, QuantizedWeight):
+            return self.run_into([c], a, b, bare)
         _gemm_into(c, a, b, beta=beta, **self._options[over_tokens])
 
     def scaled_into(
         self, c: Tensor, a: Tensor, b: Tensor, scale: Tensor, over_tokens: bool = False
     ) -> None:
-        if self.by_vendor or scale.dtype != torch.float32:
+        if self.by_vendor or scale.dtype != torch.float32 or isinstance(b, QuantizedWeight):
             self.multiply_into(c, a, b, 0, over_tokens)
             run_into([c], None, None, lambda a, b: a * b, c, scale)
         else:
             _gemm_into(c, a, b, beta=0, a_scale=scale, **self._options[over_tokens])
 
-    def grouped(self, a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
+    def grouped(self, a: Tensor, b: Any, ends: Tensor) -> Tensor:
         """Only ours zero the rows past the last end."""
-        return _grouped_gemm(a, b, ends, **self._options[b.dim() == 2])
+        product = encoded_gemm if isinstance(b, QuantizedWeight) else _grouped_gemm
+        return product(a, b, ends, **self._options[b.dim() == 2])
 
 
 class VendorProducts(Products):
@@ -90,29 +100,31 @@ class VendorProducts(Products):
         *inputs: Input,
         ends: Tensor | None = None,
     ) -> None:
-        if ends is None or self._takes_groups(a, b if isinstance(b, Tensor) else b[-1], ends):
+        if ends is None or self._takes_groups(a, b[-1] if isinstance(b, Sequence) else b, ends):
             run_into(outputs, a, b, function, *inputs, by_vendor=True, offsets=ends)
         else:
             super().run_into(outputs, a, b, function, *inputs, ends=ends)
 
     def multiply(self, a: Tensor, b: Tensor, over_tokens: bool = False) -> Tensor:
-        return torch.mm(a, b)
+        return torch.mm(a, values_of(b, a.dtype))
 
     def add_two(self, a: Tensor, b: Tensor, c: Tensor, d: Tensor) -> Tensor:
-        return torch.mm(a, b).addmm_(c, d)
+        return self.multiply(a, b).addmm_(c, values_of(d, c.dtype))
 
     def multiply_into(
         self, c: Tensor, a: Tensor, b: Tensor, beta: int = 0, over_tokens: bool = False
     ) -> None:
-        vendor.multiply_into(c, a, b, beta)
+        vendor.multiply_into(c, a, values_of(b, a.dtype), beta)
 
     def grouped(self, a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
         if not self._takes_groups(a, b, ends):
             return super().grouped(a, b, ends)
-        return vendor.grouped_product(a, b, ends)
+        return vendor.grouped_product(a, values_of(b, a.dtype), ends)
 
-    def _takes_groups(self, a: Tensor, b: Tensor, ends: Tensor) -> bool:
-        return not self.are_right or vendor.takes_groups_at_once(a, b, len(ends), a.device)
+    def _takes_groups(self, a: Tensor, b: Any, ends: Tensor) -> bool:
+        """It would need every expert decoded at once."""
+        is_plain = isinstance(b, Tensor) and vendor.takes_groups_at_once(a, b, len(ends), a.device)
+        return not self.are_right or is_plain
 
 
 _ours = functools.cache(Products)

@@ -4,6 +4,9 @@ Each block is one composite op, which applies a `torch.autograd.Function`. That 
 which write into buffers of their own. So torch.compile sees neither the writes nor the loops over
 chunks, and an exported program can still be trained. Where nothing watches the dispatcher, the
 kernels are called directly, since each trip through it costs the host as much as a product.
+
+A weight that an op's kernel declares as a tensor may be a `QuantizedWeight`. It crosses the
+dispatcher as its codes, and two more arguments hold the rest.
 """
 
 import contextlib
@@ -16,6 +19,7 @@ from torch import Tensor
 
 from .._ops.binding import library, ops
 from .._ops.operands import are_plain
+from .._ops.quantized_weight import QuantizedWeight, put_together, taken_apart
 from .._program.ahead import StillCompilingError, caller
 from .._program.trace.isolation import never_compiled
 from .._pytorch.lazy import when_imported
@@ -39,12 +43,13 @@ def opaque(
 
     def register(kernel: Kernel) -> Kernel:
         call, packet = _define(kernel, "CompositeExplicitAutograd"), getattr(ops, kernel.__name__)
-        torch.library.register_fake(packet.default, fake, lib=library)
+        torch.library.register_fake(packet.default, _with_weights(fake, kernel), lib=library)
+        count = _with_weights(multiply_adds, kernel)
 
         def count_flops() -> None:
             from torch.utils.flop_counter import register_flop_formula
 
-            register_flop_formula(packet, get_raw=True)(lambda *args, **_: 2 * multiply_adds(*args))
+            register_flop_formula(packet, get_raw=True)(lambda *args, **_: 2 * count(*args))
 
         when_imported("torch.utils.flop_counter", count_flops)
         return call
@@ -61,14 +66,34 @@ def _define(kernel: Kernel, dispatch_key: str) -> Kernel:
             return kernel(*args)
 
     name = kernel.__name__
-    library.define(torch.library.infer_schema(kernel, mutates_args=(), op_name=name))
-    library.impl(name, without_autocast, dispatch_key)
+    schema = torch.library.infer_schema(kernel, mutates_args=(), op_name=name)
+    library.define(schema.replace(") -> ", ", str? encodings=None, Tensor[]? decoding=None) -> "))
+    library.impl(name, never_compiled(_with_weights(without_autocast, kernel)), dispatch_key)
     op = getattr(ops, name).default
 
     def call(*args: Any) -> Any:
-        return op(*args) if _is_watched(*args) else without_autocast(*args)
+        if not _is_watched(*args):
+            return without_autocast(*args)
+        stored, encodings, decoding = taken_apart(args)
+        return op(*stored, encodings, decoding) if encodings else op(*args)
 
     return cast(Kernel, call)
+
+
+def _with_weights(function: Callable[..., Any], kernel: Kernel) -> Callable[..., Any]:
+    """Takes the op's arguments, where `function` takes the kernel's."""
+    count = kernel.__code__.co_argcount
+    return lambda *args: function(*put_together(args[:count], *args[count:]))
+
+
+def save(ctx: Any, *values: Any) -> None:
+    """`save_for_backward`, which takes no `QuantizedWeight`."""
+    stored, ctx.encodings, ctx.decoding = taken_apart(values)
+    ctx.save_for_backward(*stored)
+
+
+def saved(ctx: Any) -> list[Any]:
+    return put_together(ctx.saved_tensors, ctx.encodings, ctx.decoding)
 
 
 def _is_watched(*arguments: Any) -> bool:
@@ -117,16 +142,17 @@ class _RehearsalContext:
         del self.saved_tensors
 
 
-def needed(*tensors: Tensor | None) -> list[bool]:
+def needed(*tensors: Any) -> list[bool]:
     """Unlike `ctx.needs_input_grad`, this minds `no_grad`."""
     return [torch.is_grad_enabled() and it is not None and it.requires_grad for it in tensors]
 
 
 def allocate_if(
-    is_needed: bool, like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None
+    is_needed: bool, like: Any, shape: Sequence[int], dtype: torch.dtype | None = None
 ) -> Tensor:
     """An op can't return None, so a result that nobody needs is empty."""
-    return like.new_empty(shape if is_needed else (0,), dtype=dtype)
+    tensor: Tensor = like.codes if isinstance(like, QuantizedWeight) else like
+    return tensor.new_empty(shape if is_needed else (0,), dtype=dtype)
 
 
 def only_needed(gradients: Sequence[Tensor], needs: Sequence[bool]) -> list[Tensor | None]:

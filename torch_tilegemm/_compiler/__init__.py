@@ -1,11 +1,22 @@
 """`torch.compile(backend="tilegemm")`: Inductor, with our rewrites of its graphs.
 
-backend   applies them, and hands the graph on
-logits    a linear layer and its cross-entropy become the fused loss      } on Dynamo's graph,
-float8    linear layers and gated MLPs become their float8 forms          } before autograd
-saving    what backward's program can store again is not kept           } on the joint graph
-products  each product goes to our kernels if that pays, with its         } on the graphs of
-          `region` of elementwise work, which `replay` makes a program of } forward and backward
+backend     applies them, and hands the graph on
 
-`backend` and `products` load the compiler, so the package does not import them.
+On Dynamo's graph, before autograd:
+  logits    a linear layer and its cross-entropy become the fused loss
+  float8    linear layers and gated MLPs become their float8 forms
+
+On the joint graph:
+  saving    what backward's program can store again is not kept
+
+On the graphs of forward and backward, in the order that `products` runs them:
+  four_bit  bitsandbytes' ops become plain products
+  operands  equal operands get one node
+  sums      products that are added become the `terms` of one
+  region    finds the elementwise work beside a product, which `replay` makes a program of
+  narrow    narrow products share their large operand
+  calls     each product becomes a call of our ops, if that pays
+
+`nodes` reads a graph and `edits` changes it. `backend` and `products` load the compiler, so the
+package does not import them.
 """

@@ -8,6 +8,11 @@ import torch
 from torch import Tensor, fx
 from torch._subclasses.fake_tensor import FakeTensor
 
+aten = torch.ops.aten
+
+RESHAPES = (aten.view.default, aten.reshape.default, aten._unsafe_view.default)
+CAST = torch.ops.prims.convert_element_type.default
+
 
 def example(node: Any) -> Any:
     """The fake value of a node. Anything else stands for itself."""
@@ -43,6 +48,33 @@ def are_equal(first: Any, second: Any) -> bool:
     from torch.fx.experimental.symbolic_shapes import statically_known_true  # It loads SymPy.
 
     return statically_known_true(first == second)
+
+
+def have_one_shape(first: Sequence[Any], second: Sequence[Any]) -> bool:
+    return len(first) == len(second) and all(map(are_equal, first, second))
+
+
+def scaling_of(node: Any) -> tuple[Any, Any] | None:
+    """The tensor that it only scales, and the factor: a number, or a node with no dimension."""
+    if node.target is aten.neg.default:
+        return node.args[0], -1
+    if node.target is aten.div.Tensor and type(node.args[1]) in (int, float) and node.args[1]:
+        pairs = [(node.args[0], 1 / node.args[1])]
+    elif node.target in (aten.mul.Tensor, aten.mul.Scalar):
+        pairs = [node.args, node.args[::-1]]
+    else:
+        return None
+    for x, factor in pairs:
+        value, by = example(x), example(factor)
+        is_factor = type(by) in (int, float) or (isinstance(by, Tensor) and by.dim() == 0)
+        if (
+            is_factor
+            and isinstance(value, Tensor)
+            and value.dim()
+            and value.dtype == example(node).dtype
+        ):
+            return x, factor
+    return None
 
 
 def name_of(node: fx.Node) -> str:

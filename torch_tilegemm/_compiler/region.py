@@ -5,6 +5,7 @@ tensors that are stored anyway. It is worth having only if no kernel of Inductor
 results: such a kernel would have done that work for nothing.
 """
 
+import itertools
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -13,19 +14,14 @@ import torch
 from torch import Tensor, fx
 from torch._prims_common import is_contiguous_or_false
 
-from .nodes import are_equal, example, leads_to, name_of
+from .four_bit import weight_of
+from .nodes import CAST, RESHAPES, are_equal, example, leads_to, name_of
+from .terms import PRODUCTS, terms_of
 
 aten = torch.ops.aten
 
-PRODUCTS = (aten.mm.default, aten.addmm.default)
-RESHAPES = (aten.view.default, aten.reshape.default, aten._unsafe_view.default)
-CAST = torch.ops.prims.convert_element_type.default
 FILLS = ("full", "scalar_tensor")
 _ALSO_FUSED = ("cat", "constant_pad_nd", "copy", "var_mean", "prepare_softmax_online", "index")
-
-
-def operands_of(product: fx.Node) -> tuple[Any, Any]:
-    return product.args[-2], product.args[-1]
 
 
 def is_view(node: fx.Node) -> bool:
@@ -54,6 +50,7 @@ def steps_before(graph: fx.Graph) -> dict[fx.Node, int]:
     steps: dict[fx.Node, int] = {}
     for place, node in enumerate(graph.nodes):
         is_light = is_view(node) or is_elementwise(node) or not node.all_input_nodes
+        is_light = is_light or not isinstance(weight_of(node), fx.Node)
         waits = [steps[it] for it in node.all_input_nodes]
         is_size = not isinstance(example(node), (Tensor, tuple, list))
         steps[node] = -1 if is_size else max(waits, default=-1) if is_light else place
@@ -180,20 +177,21 @@ class Region:
     def _is_twin(self, node: fx.Node) -> bool:
         if node.target not in PRODUCTS or node.kwargs:
             return False
-        (a, b), (own_a, own_b) = operands_of(node), operands_of(self.products[-1])
-        if self._steps.get(own_b, self._step) >= self._steps[node] or not _are_same(a, own_a):
+        (first, *tail), (own, *own_tail) = terms_of(node), terms_of(self.products[-1])
+        if first.a is not own.a or first.scales[:1] != own.scales[:1]:
             return False
-        x, y = example(b), example(own_b)
-        return all(map(are_equal, (*x.shape, *x.stride()), (*y.shape, *y.stride())))
-
-
-def _are_same(first: Any, second: Any) -> bool:
-    """Graphs without a backward come with their common views and casts repeated."""
-    if first is second:
-        return True
-    return (
-        first.target is second.target
-        and (first.target in RESHAPES or first.target is CAST)
-        and first.args[1:] == second.args[1:]
-        and _are_same(first.args[0], second.args[0])
-    )
+        # A float8 weight is quantised just before its product.
+        if not own.scales and self._steps.get(own.b, self._step) >= self._steps[node]:
+            return False
+        shared = sum(
+            1
+            for _ in itertools.takewhile(
+                lambda it: it[0].a is it[1].a, zip(tail, own_tail, strict=False)
+            )
+        )
+        x, y = example(first.b), example(own.b)
+        return (
+            all(it.is_shallow for it in (*tail[shared:], *own_tail[shared:]))
+            and not leads_to(node, [it for term in (own, *own_tail) for it in term[:2]])
+            and all(map(are_equal, (*x.shape, *x.stride()), (*y.shape, *y.stride())))
+        )

@@ -11,11 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from .._ops.call import bare
 from .._ops.operands import AUTOCAST_DTYPES, wide_type
 from .._program.trace import TraceKey
 from .._program.trace.function import traced
-from .nodes import example, name_of
-from .region import CAST, FILLS, RESHAPES, Region
+from .nodes import CAST, RESHAPES, example, name_of
+from .region import FILLS, Region
 
 aten = torch.ops.aten
 
@@ -38,6 +39,10 @@ def program_of(region: Region, results: Sequence[fx.Node]) -> str:
     kinds, dtypes = (tuple(example(it).dtype for it in nodes) for nodes in (region.inputs, results))
     key = TraceKey(wide_type(dtype), len(region.products), kinds, dtype, dtypes)
     return traced(epilogue, None, key, []).text
+
+
+def bare_program(dtype: torch.dtype) -> str:
+    return traced(bare, None, TraceKey(wide_type(dtype), 1, (), dtype, (dtype,)), []).text
 
 
 class _Replay:

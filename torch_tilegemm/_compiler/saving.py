@@ -9,7 +9,8 @@ from collections.abc import Callable
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
-from .region import PRODUCTS, is_elementwise, is_view
+from .region import is_elementwise, is_view
+from .terms import PRODUCTS
 
 
 def recompute_gated_values(graph: fx.Graph, is_fused: Callable[[fx.Node], bool]) -> None:

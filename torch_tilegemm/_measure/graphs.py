@@ -5,14 +5,22 @@ import functools
 import math
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 
-from . import timing
+from . import power, timing
 from .workload import Expression, Inputs
 
 _MAX_CALLS_PER_GRAPH = 64
 _GRAPH_SECONDS = 5e-4  # Long beside the few microseconds that starting a graph takes.
+_SUSTAINED_ROUNDS, _SUSTAINED_SECONDS = 3, 0.6
+
+
+class _Graph(NamedTuple):
+    replay: timing.Call
+    calls: int
+    estimated_seconds: float
 
 
 def copies_to_rotate(input_bytes: int, device: torch.device) -> int:
@@ -51,16 +59,8 @@ def median_seconds(
         turns = {name: functools.partial(call, **copies[0]) for name, call in contenders.items()}
         return timing.median_host_seconds(turns, budget)
 
-    pool = torch.cuda.graph_pool_handle()
-    graphs, calls, round_seconds = {}, {}, 0.0
-    for name, call in contenders.items():
-        start, end = _timed(functools.partial(call, **copies[0]))
-        end.synchronize()
-        estimate = start.elapsed_time(end) / 1e3
-        laps = min(math.ceil(_GRAPH_SECONDS / estimate), _MAX_CALLS_PER_GRAPH) / len(copies)
-        calls[name] = math.ceil(laps) * len(copies)
-        graphs[name] = _capture(call, list(copies) * math.ceil(laps), pool)
-        round_seconds += estimate * calls[name]
+    graphs = _graphs(contenders, copies)
+    round_seconds = sum(it.estimated_seconds for it in graphs.values())
 
     def turn(name: str) -> tuple[torch.cuda.Event, torch.cuda.Event]:
         # Even if the copies overflow it: our streamed loads would leave older lines in place.
@@ -73,13 +73,40 @@ def median_seconds(
     torch.cuda.synchronize()
     return {
         # The first replay also uploads the graph.
-        name: statistics.median(s.elapsed_time(e) for s, e in pairs[1:]) / 1e3 / calls[name]
+        name: statistics.median(s.elapsed_time(e) for s, e in pairs[1:]) / 1e3 / graphs[name].calls
         for name, pairs in events.items()
     }
 
 
+def median_sustained(
+    contenders: Mapping[str, Expression], copies: Sequence[Inputs], rounds: int = _SUSTAINED_ROUNDS
+) -> dict[str, power.Sustained]:
+    """As `median_seconds`, from turns of a second each."""
+    device, graphs = copies[0]["a"].device, _graphs(contenders, copies)
+
+    def turn(name: str) -> power.Sustained:
+        replay, calls, estimate = graphs[name]
+        seconds, megahertz, joules = power.sustained(replay, estimate, device, _SUSTAINED_SECONDS)
+        return power.Sustained(seconds / calls, megahertz, joules and joules / calls)
+
+    turns = timing.take_turns(graphs, turn, rounds)
+    return {name: sorted(it, key=lambda x: x.seconds)[len(it) // 2] for name, it in turns.items()}
+
+
 def flush_cache(device: torch.device) -> None:
     _flush_buffer(device).sum()  # By reading: written lines would cost the next kernel.
+
+
+def _graphs(contenders: Mapping[str, Expression], copies: Sequence[Inputs]) -> dict[str, _Graph]:
+    pool, graphs = torch.cuda.graph_pool_handle(), {}
+    for name, call in contenders.items():
+        start, end = _timed(functools.partial(call, **copies[0]))
+        end.synchronize()
+        estimate = start.elapsed_time(end) / 1e3
+        laps = min(math.ceil(_GRAPH_SECONDS / estimate), _MAX_CALLS_PER_GRAPH) / len(copies)
+        calls = list(copies) * math.ceil(laps)
+        graphs[name] = _Graph(_capture(call, calls, pool).replay, len(calls), estimate * len(calls))
+    return graphs
 
 
 def _timed(launch: timing.Call) -> tuple[torch.cuda.Event, torch.cuda.Event]:

@@ -11,7 +11,7 @@ DTYPES = {
         *("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
         *("int8", "float8_e4m3fn", "float8_e5m2"),
     )
-} | {"tf32": torch.float32}
+} | {"tf32": torch.float32, "4bit": torch.bfloat16}
 LAYOUTS = ("nn", "nt", "tn", "tt")
 ACTIVATIONS = {
     "bias": None,
@@ -21,7 +21,7 @@ ACTIVATIONS = {
     "bias_silu": "silu",
 }
 SCALED = ("tensor_scales", "row_scales")
-EPILOGUES = ("none", "alpha_beta", *ACTIVATIONS, "accumulate_fp32", *SCALED)
+EPILOGUES = ("none", "alpha_beta", *ACTIVATIONS, "accumulate_fp32", *SCALED, "adapter")
 
 _MAX_ELEMENTS = 1 << 40  # Of a matrix, with its batch. No GPU holds as many.
 _MAX_GROUPS = 1 << 20
@@ -54,6 +54,8 @@ class Shape:
             raise ValueError(f"batch is {self.batch}, but there can be at most 2^20 groups")
         if self.gram and (self.m != self.n or self.layout not in ("nt", "tn")):
             raise ValueError(f"{self} is no Gram matrix: that has m equal to n, and is nt or tn")
+        if self.dtype == "4bit" and (self.k if self.layout[1] == "t" else self.n) % 32:
+            raise ValueError(f"{self} has a weight whose rows are no whole groups of 32")
         if self.epilogue not in self._epilogues():
             what = "grouped" if self.grouped else self.dtype
             allowed = ", ".join(self._epilogues())
@@ -69,11 +71,14 @@ class Shape:
         dtype = DTYPES[self.dtype]
         if self.grouped:
             return ("none",)
+        if self.dtype == "4bit":
+            return ("none", "bias")
         if dtype.itemsize == 1:
             return ("none", *SCALED)
         if dtype.is_complex:
             return ("none", "alpha_beta", "bias")
-        return [name for name in EPILOGUES if name != "accumulate_fp32" or dtype.itemsize == 2]
+        in_16_bits = ("accumulate_fp32", "adapter")
+        return [name for name in EPILOGUES if name not in in_16_bits or dtype.itemsize == 2]
 
     @property
     def grouped(self) -> bool:

@@ -9,6 +9,8 @@ from torch.compiler import is_compiling
 
 from . import call, formula
 from .binding import choices, ops
+from .quantized_weight import QuantizedWeight
+from .terms import Lefts, Right, Rights
 from .transforms import Transform
 
 _gemm: Callable[..., Tensor] = ops.gemm.default
@@ -18,7 +20,7 @@ _grouped_gemm: Callable[..., Tensor] = ops.grouped_gemm.default
 
 def gemm(
     a: Tensor,
-    b: Tensor,
+    b: Right,
     c: Tensor | None = None,
     alpha: complex = 1,
     beta: complex = 1,
@@ -45,7 +47,7 @@ def gemm(
 
     Args:
         a: `(..., M, K)` or `(K,)`, with any strides. Shapes broadcast as in `torch.matmul`.
-        b: `(..., K, N)` or `(K,)`.
+        b: `(..., K, N)` or `(K,)`. It may be a `QuantizedWeight`, or the transpose of one.
         c: Broadcasts to the result. Not read if `beta` is 0.
         alpha: If 0, `a` and `b` are not read.
         beta: The factor of `c`.
@@ -71,10 +73,12 @@ def gemm(
     """
     # Passing the keywords would double the host time of a plain call.
     plain = activation is a_transform is b_transform is c_transform is precision is tile is None
+    is_encoded = isinstance(b, QuantizedWeight)
     if plain and out_dtype is None and not batch_invariant:
-        return _gemm(a, b, c, alpha, beta, bias, a_scale, b_scale)
+        run = formula.gemm if is_encoded else _gemm
+        return run(a, b, c, alpha, beta, bias, a_scale, b_scale)
     named = formula.are_names(activation, a_transform, b_transform, c_transform)
-    return (_gemm if named else formula.gemm)(
+    return (_gemm if named and not is_encoded else formula.gemm)(
         a,
         b,
         c,
@@ -97,7 +101,7 @@ def gemm(
 def gemm_(
     c: Tensor,
     a: Tensor,
-    b: Tensor,
+    b: Right,
     alpha: complex = 1,
     beta: complex = 1,
     bias: Tensor | None = None,
@@ -118,7 +122,7 @@ def gemm_(
     differentiable, and ignores autocast.
     """
     named = formula.are_names(activation, a_transform, b_transform, c_transform)
-    (_gemm_in_place if named else formula.gemm_)(
+    (_gemm_in_place if named and not isinstance(b, QuantizedWeight) else formula.gemm_)(
         c,
         a,
         b,
@@ -139,7 +143,7 @@ def gemm_(
 
 def grouped_gemm(
     a: Tensor,
-    b: Tensor,
+    b: Right,
     offsets: Tensor,
     bias: Tensor | None = None,
     *,
@@ -158,7 +162,7 @@ def grouped_gemm(
 
     Args:
         a: `(T, K)` or `(M, T)`.
-        b: `(G, K, N)` or `(T, N)`.
+        b: `(G, K, N)` or `(T, N)`. It may be a `QuantizedWeight`, as in `gemm`.
         offsets: `(G,)` group ends, int32 or int64, on the device. The host never reads them.
         bias: `(G, N)`, in the first form only.
         activation: As in `gemm`.
@@ -167,7 +171,8 @@ def grouped_gemm(
         batch_invariant: As in `gemm`.
         tile: As in `gemm`.
     """
-    run = formula.grouped_gemm if callable(activation) else _grouped_gemm
+    is_plain = not callable(activation) and not isinstance(b, QuantizedWeight)
+    run = _grouped_gemm if is_plain else formula.grouped_gemm
     return run(
         a,
         b,
@@ -182,8 +187,8 @@ def grouped_gemm(
 
 
 def fused_gemm(
-    a: Tensor,
-    b: Tensor | Sequence[Tensor],
+    a: Lefts,
+    b: Rights,
     epilogue: Callable[..., Any],
     *inputs: Tensor | float,
     offsets: Tensor | None = None,
@@ -203,8 +208,10 @@ def fused_gemm(
     `a`, `b` and the floating inputs.
 
     Args:
-        a: As in `gemm`, of a real type.
-        b: As in `gemm`. With a pair of one shape and type, the function gets both products.
+        a: As in `gemm`, of a real type. With a tuple of up to 8 matrices, the function gets the sum
+            of their products, which share their shape and type.
+        b: As in `gemm`, or a tuple with a term for each of `a`. With a pair of those, of one shape
+            and type, the function gets both products.
         epilogue: Elementwise PyTorch code with up to 4 results. Each has the product's shape, or
             ends in `sum`, `mean`, `amax`, `amin` or `logsumexp` over dimension -1 or -2.
         inputs: Up to 8 Python numbers, or tensors that broadcast to the product.

@@ -19,10 +19,13 @@ from .._program.gradient import (
     plan_forward,
     plan_unreduced,
 )
-from .._program.graph import Result, dtype_of, name_of, parse
+from .._program.graph import Graph, Result, dtype_of, name_of, parse
 from .._program.trace.isolation import never_compiled
 from .binding import choices, ops
-from .operands import is_column_major, product_shape, product_types
+from .operands import is_column_major, product_shape, product_types, type_of_b
+from .products import multiply
+from .quantized_weight import values_of
+from .terms import Term, as_arguments, from_arguments, in_terms
 from .unfused import Groups, run_program
 
 
@@ -42,8 +45,11 @@ class _Call(NamedTuple):
     scales: Sequence[Tensor | None]
     shape: Sequence[int]
     operands: list[_Form]
+    """`a` and each `b`, term by term."""
     inputs: list[_Form]
     targets: tuple[Target, ...]
+    encodings: str | None
+    decoding: Sequence[Tensor] | None
 
 
 def run_differentiably(
@@ -56,25 +62,36 @@ def run_differentiably(
     precision: str | None = None,
     batch_invariant: bool = False,
     tile: str | None = None,
-    *scales: Tensor | None,
+    a_scale: Tensor | None = None,
+    b_scale: Tensor | None = None,
+    second_b_scale: Tensor | None = None,
+    tail: Sequence[Tensor] | None = None,
+    encodings: str | None = None,
+    decoding: Sequence[Tensor] | None = None,
 ) -> list[Tensor]:
-    graph, operands = parse(program), [] if a is None else [a, *b]
+    graph, operands = parse(program), [] if a is None else [a, *b, *(tail or ())]
     for x in (*operands, *inputs):
         if x.requires_grad and x.dtype.itemsize == 1:
             raise RuntimeError(
                 f"a {name_of(x.dtype)} tensor requires a gradient, but can't have one"
             )
-    shape = _shape(operands, inputs, offsets is not None)
-    dtype = name_of(product_types(a.dtype, b[0].dtype)[1]) if a is not None else graph.arithmetic
-    products = [i for i, each in enumerate(b) if each.requires_grad or operands[0].requires_grad]
+    terms = from_arguments(a, b, tail, encodings, decoding)
+    forms = [_form(x, term.a) for term in terms for x in (term.a, *term.b)]
+    shape = _shape(terms, inputs, offsets is not None)
+    dtype = name_of(product_types(forms[0].dtype, forms[1].dtype)[1]) if terms else graph.arithmetic
+    products = [
+        slot
+        for slot in range(len(b))
+        if any(term.a.requires_grad or term.b[slot].requires_grad for term in terms)
+    ]
     trained = [(i, x) for i, x in enumerate(inputs) if x.requires_grad]
     targets = (
         *(Target("product", slot, dtype) for slot in products),
         *(_target(i, x, shape, graph.arithmetic, offsets is not None) for i, x in trained),
     )
-    forms = [*map(_form, operands)], [*map(_form, inputs)]
-    forward = plan_forward(program, targets, dtype)
-    call = _Call(forward, numbers, precision, batch_invariant, scales, shape, *forms, targets)
+    options = numbers, precision, batch_invariant, (a_scale, b_scale, second_b_scale)
+    forward, input_forms = plan_forward(program, targets, dtype), [_form(x, x) for x in inputs]
+    call = _Call(forward, *options, shape, forms, input_forms, targets, encodings, decoding)
     results = _FusedGemm.apply(call, tile, offsets, *operands, *inputs)  # type: ignore[no-untyped-call]
     return [x.to(dtype_of(result.dtype)) for result, x in zip(graph.results, results, strict=False)]
 
@@ -85,13 +102,12 @@ class _FusedGemm(torch.autograd.Function):
         ctx: Any, call: _Call, tile: str | None, offsets: Tensor | None, *tensors: Tensor
     ) -> tuple[Tensor, ...]:
         forward, count = call.forward, len(call.operands)
-        a, b, inputs = tensors[0] if count else None, tensors[1:count], tensors[count:]
-        options = offsets, call.precision, call.batch_invariant, tile, *call.scales
-        results = ops._fused_gemm.default(a, b, forward.graph.text, inputs, call.numbers, *options)
+        terms, inputs = _terms(call, tensors[:count]), tensors[count:]
+        results = _run(call, forward.graph, terms, inputs, offsets, tile)
 
-        needs = ctx.needs_input_grad[3 : 3 + count]
         # Each operand serves the gradient of the other side.
-        wanted = [any(needs[1:]), *needs[:1] * len(b)] if count else []
+        needs: Any = in_terms(ctx.needs_input_grad[3 : 3 + count], forward.graph.products)
+        wanted = [it for a, b in needs for it in (any(b), *[a] * len(b))]
         read = [Readable("input", i) for i in range(len(inputs))]
         read += [Readable("result", i) for i in range(len(results))]
         keeps = [x or forward.recomputes for x in wanted] + [x in forward.sources for x in read]
@@ -108,15 +124,36 @@ class _FusedGemm(torch.autograd.Function):
         offsets, *saved = ctx.saved_tensors
         read = dict(zip(ctx.read, saved[count:], strict=True))
         with torch._C._DisableAutocast():
-            backward = _Backward(ctx.call, offsets, saved[:count], read)
+            backward = _Backward(ctx.call, offsets, _terms(ctx.call, saved[:count]), read)
             return None, None, None, *backward.run(gradients, ctx.needs_input_grad[3:])
+
+
+def _terms(call: _Call, operands: Sequence[Any]) -> list[Term]:
+    """Those of the operands that were not saved are None."""
+    return in_terms(operands, call.forward.graph.products, call.encodings, call.decoding)
+
+
+def _run(
+    call: _Call,
+    graph: Graph,
+    terms: Sequence[Term],
+    inputs: Sequence[Tensor],
+    offsets: Tensor | None,
+    tile: str | None = None,
+) -> list[Tensor]:
+    a, b, keywords = as_arguments(terms)
+    options = offsets, call.precision, call.batch_invariant, tile, *(call.scales if terms else ())
+    results: list[Tensor] = ops._fused_gemm.default(
+        a, b, graph.text, inputs, call.numbers, *options, **keywords
+    )
+    return results
 
 
 class _Backward:
     def __init__(
-        self, call: _Call, offsets: Tensor | None, operands: list[Any], read: dict[Readable, Any]
+        self, call: _Call, offsets: Tensor | None, terms: list[Term], read: dict[Readable, Any]
     ) -> None:
-        self._call, self._offsets, self._operands, self._read = call, offsets, operands, read
+        self._call, self._offsets, self._terms, self._read = call, offsets, terms, read
         self._arithmetic = dtype_of(call.forward.graph.arithmetic)
 
     def run(self, gradients: Sequence[Tensor | None], needs: Sequence[bool]) -> list[Tensor | None]:
@@ -170,36 +207,32 @@ class _Backward:
     def _step(self, step: Step, like: Tensor) -> list[Tensor]:
         call, graph = self._call, step.graph
         tensors = [self._read[source] for source in step.sources]
-        if graph.products:
-            a, *b = self._operands
-        else:
-            a, b = None, []
+        terms = self._terms if graph.products else []
+        if not terms:
             tensors.append(like.new_empty((), dtype=self._arithmetic).expand(call.shape))
-        scales = call.scales if graph.products else ()
+        if graph.fits_slots:
+            return _run(call, graph, terms, tensors, self._offsets)
+        operands = [values_of(it, term.a.dtype) for term in terms for it in (term.a, *term.b)]
         options = call.numbers, self._offsets, call.precision, call.batch_invariant
-        if not graph.fits_slots:
-            return run_program(graph, [a, *b] if b else [], scales, tensors, *options)
-        results: list[Tensor] = ops._fused_gemm.default(
-            a, b, graph.text, tensors, *options, None, *scales
-        )
-        return results
+        return run_program(graph, operands, call.scales if terms else (), tensors, *options)
 
     def _of_operand(self, index: int, products: dict[int, Tensor]) -> Tensor | None:
-        forms = self._call.operands
+        place, side = divmod(index, 1 + self._call.forward.graph.products)
+        term, forms = self._terms[place], self._call.operands[index - side :]
         dtype = torch.promote_types(forms[0].dtype, forms[1].dtype)
-        if index > 0:
-            gradient = products.get(index - 1)
-            return None if gradient is None else self._of_b(gradient.to(dtype), forms[index])
+        if side > 0:
+            gradient = products.get(side - 1)
+            return None if gradient is None else self._of_b(term.a, gradient.to(dtype), forms[side])
+        if not products:
+            return None
         # A pair's two shares meet unrounded, as do those of a batch that `a` was broadcast over.
-        total, is_whole = None, forms[0].shape[:-1] == tuple(self._call.shape[:-1])
-        for count, (slot, gradient) in enumerate(products.items(), 1):
-            is_last = is_whole and count == len(products)
-            out_dtype = forms[0].dtype if is_last else self._arithmetic
-            total = self._product(gradient.to(dtype), self._operands[1 + slot].mT, out_dtype, total)
-        return _fitted(total, forms[0])
+        is_whole = forms[0].shape[:-1] == tuple(self._call.shape[:-1])
+        gradients = [it.to(dtype) for it in products.values()]
+        rights = [term.b[slot].mT for slot in products]
+        out_dtype = forms[0].dtype if is_whole else self._arithmetic
+        return _fitted(self._multiply(gradients, rights, out_dtype), forms[0])
 
-    def _of_b(self, gradient: Tensor, form: _Form) -> Tensor | None:
-        a = self._operands[0]
+    def _of_b(self, a: Tensor, gradient: Tensor, form: _Form) -> Tensor | None:
         if self._offsets is None and all(size == 1 for size in form.shape[:-2]):
             a, gradient = a.flatten(0, -2), gradient.flatten(0, -2)  # The batch joins the sum.
             is_whole = True
@@ -207,31 +240,26 @@ class _Backward:
             is_whole = self._offsets is not None or form.shape[:-2] == gradient.shape[:-2]
         dtype = form.dtype if is_whole else self._arithmetic
         if form.is_column_major:
-            total = self._product(gradient.mT, a, dtype).mT
+            total = self._multiply([gradient.mT], [a], dtype).mT
         else:
-            total = self._product(a.mT, gradient, dtype)
+            total = self._multiply([a.mT], [gradient], dtype)
         return total.view(form.shape) if total.dim() < len(form.shape) else _fitted(total, form)
 
-    def _product(self, a: Tensor, b: Tensor, dtype: torch.dtype, c: Tensor | None = None) -> Tensor:
+    def _multiply(self, lefts: list[Tensor], rights: list[Any], dtype: torch.dtype) -> Tensor:
         options = choices(self._call.precision, self._call.batch_invariant)
-        if self._offsets is None:
-            product: Tensor = ops.gemm(a, b, c, out_dtype=dtype, **options)
-            return product
-        out_dtype = dtype if c is None else c.dtype
-        share: Tensor = ops.grouped_gemm(a, b, self._offsets, out_dtype=out_dtype, **options)
-        return share if c is None else (share + c).to(dtype)
+        return multiply(lefts, rights, dtype, self._offsets, **options)
 
 
-def _form(x: Tensor) -> _Form:
-    return _Form(x.shape, x.dtype, is_column_major(x))
+def _form(x: Any, a: Tensor) -> _Form:
+    return _Form(x.shape, type_of_b(a, x), isinstance(x, Tensor) and is_column_major(x))
 
 
-def _shape(operands: Sequence[Tensor], inputs: Sequence[Tensor], grouped: bool) -> Sequence[int]:
-    if not operands:
+def _shape(terms: Sequence[Term], inputs: Sequence[Tensor], grouped: bool) -> Sequence[int]:
+    if not terms:
         return tuple(
             torch.broadcast_shapes(*(x.shape for x in inputs if not grouped or x.dim() < 3))
         )
-    return product_shape(operands[0], operands[1], grouped)
+    return product_shape(terms[0].a, terms[0].b[0], grouped)
 
 
 def _target(slot: int, x: Tensor, shape: Sequence[int], arithmetic: str, grouped: bool) -> Target:

@@ -10,15 +10,16 @@ from torch import Tensor
 from .._program import ahead
 from .._program.graph import MAX_NUMBERS, MAX_TENSORS, dtype_of
 from .._program.table import NARROW_FLOATS, TYPES
-from .._program.trace import Kind, Traced, TraceKey, program_of
+from .._program.trace import Kind, Traced, TraceKey, frozen, program_of
 from .._program.trace.fingerprint import fingerprint
 from .._program.trace.function import traced
 from .._program.trace.isolation import is_exporting, never_compiled
 from .._program.trace.number import INT64
 from . import vendor
 from .binding import choices, ops
-from .operands import autocast, product_shape, product_types
+from .operands import autocast, product_shape, product_types, type_of_b
 from .scales import sort_scales
+from .terms import Lefts, Rights, Term, as_arguments, terms_of
 
 Function = Callable[..., Any]
 Input = Tensor | float
@@ -47,13 +48,15 @@ class Call(NamedTuple):
     """The names of the caller's inputs; then those inputs, and the scales that became inputs."""
     added_dims: int = 0
     """How many leading dimensions of size 1 the op's results have, and the caller's don't."""
+    keywords: dict[str, Any] | None = None
+    """For further terms, and 4-bit weights."""
 
     def arguments(self) -> tuple[Any, ...]:
         return self.a, self.b, self.program.text, self.tensors, self.numbers, *self.options
 
     def run(self) -> Any:
         try:
-            results = _fused_gemm(*self.arguments())
+            results = _fused_gemm(*self.arguments(), **self.keywords or {})
         except RuntimeError as error:  # The op numbers the tensors, and knows no other names.
             names = _tensor_names(*self.given)
             error.args = (re.sub(r"inputs\[(\d)\]", lambda it: names[int(it[1])], str(error)),)
@@ -64,8 +67,8 @@ class Call(NamedTuple):
 
 
 def lower(
-    a: Tensor,
-    b: Tensor | Sequence[Tensor],
+    a: Lefts,
+    b: Rights,
     epilogue: Function,
     inputs: Sequence[Input],
     offsets: Tensor | None = None,
@@ -86,11 +89,12 @@ def lower(
         raise RuntimeError(f"fused_gemm has {len(inputs)} inputs, but takes at most {MAX_INPUTS}")
     is_transform, grouped = formula_names is not None, offsets is not None
     given: Any = formula_names or _INPUT_NAMES, (*inputs, None, None)
-    a, rights = _operands(a, b)
+    terms = terms_of(a, b)
     if torch._C._is_any_autocast_enabled() and not is_transform:
-        a, rights = autocast(a), [autocast(each) for each in rights]
+        terms = [Term(autocast(term.a), [autocast(it) for it in term.b]) for term in terms]
+    a, rights = terms[0]
     tensors, numbers, kinds = _sorted_inputs(inputs)
-    arithmetic, floating_dtype = product_types(a.dtype, rights[0].dtype)
+    arithmetic, floating_dtype = product_types(a.dtype, type_of_b(a, rights[0]))
     if out_dtype is not None and isinstance(out_dtype, Sequence):
         out_dtype = tuple(out_dtype)
     # torch.export can save only a list that has elements, all of one type.
@@ -114,19 +118,24 @@ def lower(
     scales: list[Tensor] = []
     if a_scale is not None or b_scale is not None:
         plain, blocks = sort_scales(a, rights, a_scale, b_scale, grouped)
+        if blocks and len(terms) > 1:
+            raise RuntimeError(
+                "a_scale or b_scale holds block scales, but a sum of terms takes none"
+            )
         scales, options = [x for x in plain if x is not None], options + blocks
         given = given[0], (*inputs, *plain)
     program = program_of(epilogue, TraceKey(*common, max(ranks), len(scales)), numbers)
     if program.shaped_by:
         shape = product_shape(a, rights[0], grouped)
         _check_shapes(program, tensors, _tensor_names(*given), shape, grouped)
-    return Call(a, rights, program, tensors + scales, sent, options, given)
+    left, stored, keywords = as_arguments(terms)
+    return Call(left, stored, program, tensors + scales, sent, options, given, 0, keywords)
 
 
 @never_compiled
 def run_plain(
-    a: Tensor,
-    b: Tensor | Sequence[Tensor],
+    a: Any,
+    b: Any,
     epilogue: Function,
     inputs: Sequence[Input],
     **options: Any,
@@ -156,7 +165,8 @@ def run_plain(
         identity = None  # The long way raises it again, in the caller's words.
     call = lower(a, b, epilogue, inputs, **options)
     program = call.program
-    if identity is not None and call.b and not program.shaped_by and call.numbers == [*numbers]:
+    is_plain = call.b and not call.keywords and not program.shaped_by
+    if identity is not None and is_plain and call.numbers == [*numbers]:
         if len(_repeated) >= _MOST_REPEATED:
             _repeated.clear()
         _repeated[key] = program
@@ -166,8 +176,8 @@ def run_plain(
 @never_compiled
 def run_into(
     outputs: Sequence[Tensor],
-    a: Tensor | None,
-    b: Tensor | Sequence[Tensor] | None,
+    a: Any,
+    b: Any,
     function: Function,
     *inputs: Input,
     by_vendor: bool = False,
@@ -180,37 +190,29 @@ def run_into(
     `by_vendor`, the vendor stores the products first, and those rows are undefined.
     """
     tensors, numbers, kinds = _sorted_inputs(inputs)
-    rights = [] if b is None else [b] if isinstance(b, Tensor) else [*b]
+    terms = [] if a is None else terms_of(a, b)
+    a, rights = terms[0] if terms else (None, [])
     shaping = tensors if a is None else [a, rights[0]]
     rank = 2 if options.get("offsets") is not None else max([x.ndim for x in shaping])
     dtypes = tuple([output.dtype for output in outputs])
-    is_wide = torch.float64 in (kinds if a is None else (a.dtype, rights[0].dtype))
+    is_wide = torch.float64 in (kinds if a is None else (a.dtype, type_of_b(a, rights[0])))
     arithmetic = torch.float64 if is_wide else torch.float32
     key = TraceKey(arithmetic, len(rights), kinds, arithmetic, dtypes, False, False, rank)
     text = traced(function, fingerprint(function), key, numbers).text
     if by_vendor and a is not None:
         outputs, text, stored = vendor.store_products(outputs, a, rights, text, options["offsets"])
-        a, rights, tensors, options = None, [], tensors + stored, {}
+        terms, tensors, options = [], tensors + stored, {}
+    a, rights, keywords = as_arguments(terms)
     try:
-        _bare_fused_gemm_into(outputs, a, rights, text, tensors, numbers, **options)
+        _bare_fused_gemm_into(outputs, a, rights, text, tensors, numbers, **options, **keywords)
     except ahead.StillCompilingError:
         if not ahead.caller.is_rehearsing:
             raise
 
 
-def _operands(a: Tensor, b: Tensor | Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
-    if not isinstance(a, Tensor):
-        raise TypeError(f"a is a {type(a).__name__}, but must be a tensor")
-    if isinstance(b, Tensor):
-        return a, [b]
-    if not (
-        isinstance(b, (tuple, list))
-        and len(b) == 2
-        and isinstance(b[0], Tensor)
-        and isinstance(b[1], Tensor)
-    ):
-        raise TypeError(f"b is a {type(b).__name__}, but must be a tensor or a pair of tensors")
-    return a, list(b)
+@frozen
+def bare(sums: Tensor) -> Tensor:
+    return sums
 
 
 def _sorted_inputs(inputs: Sequence[Input]) -> tuple[list[Tensor], list[float], tuple[Kind, ...]]:
@@ -259,13 +261,18 @@ def _tensor_names(names: Sequence[str], given: Sequence[Any]) -> list[str]:
     return [label for label, x in zip(labels, given, strict=True) if isinstance(x, Tensor)]
 
 
-def _products(a: Tensor, rights: list[Tensor], b_scale: Any, **keywords: Any) -> list[Tensor]:
-    if rights[0].shape != rights[-1].shape or rights[0].dtype != rights[-1].dtype:
-        found = " and ".join([f"{tuple(each.shape)} {each.dtype}" for each in rights])
+def _products(a: Tensor, rights: list[Any], b_scale: Any, **keywords: Any) -> list[Tensor]:
+    def product(b: Any, scale: Any) -> Any:
+        if isinstance(b, Tensor):
+            return ops.gemm(a, b, b_scale=scale, **keywords)
+        return lower(a[None], b, bare, (), b_scale=scale, **keywords).run().squeeze(-2)
+
+    if rights[0].shape != rights[-1].shape or type_of_b(a, rights[0]) != type_of_b(a, rights[-1]):
+        found = " and ".join([f"{tuple(each.shape)} {type_of_b(a, each)}" for each in rights])
         raise RuntimeError(f"b holds {found}, but a pair must have one shape and type")
     with torch.autocast("cuda" if a.is_cuda else "cpu", enabled=False):
         scales = b_scale if isinstance(b_scale, (tuple, list)) else [b_scale] * len(rights)
-        return [ops.gemm(a, x, b_scale=y, **keywords) for x, y in zip(rights, scales, strict=True)]
+        return [product(x, y) for x, y in zip(rights, scales, strict=True)]
 
 
 def _check_shapes(

@@ -1,7 +1,7 @@
-"""`gemm`, `gemm_` and `grouped_gemm` where a transform is a function, not a name.
+"""`gemm`, `gemm_` and `grouped_gemm` where a transform is a function, or `b` is of 4 bits.
 
 A function of `a` or `b` is a pass of its own. One of `c`, or an activation, makes the whole formula
-a program.
+a program. So does a gradient that must pass a 4-bit weight.
 """
 
 import functools
@@ -12,7 +12,9 @@ from torch import Tensor
 
 from . import call
 from .binding import ops
-from .operands import autocast, is_column_major, product_types
+from .operands import autocast, is_column_major, product_types, type_of_b
+from .products import encoded_gemm, needs_gradient
+from .quantized_weight import QuantizedWeight, values_of
 from .transforms import TRANSFORMS, Function, Transform, mapped
 
 _WITHOUT_INFINITY = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
@@ -22,28 +24,34 @@ def are_names(activation: Transform, a: Transform, b: Transform, c: Transform) -
     return not (callable(activation) or callable(a) or callable(b) or callable(c))
 
 
-def gemm(a: Tensor, b: Tensor, *arguments: Any, **options: Any) -> Any:
-    a, b = transform_operands(autocast(a), autocast(b), options)
-    if needs_program(options):
+def gemm(a: Tensor, b: Any, *arguments: Any, **options: Any) -> Any:
+    is_encoded = isinstance(b, QuantizedWeight)
+    is_program = needs_program(options) or (is_encoded and needs_gradient(a, *arguments))
+    a, b = transform_operands(autocast(a), autocast(b), options, is_program)
+    if is_program:
         return lower(a, b, *arguments, **options).run()
+    if is_encoded:
+        return encoded_gemm(a, b, None, *arguments, **options)
     return ops.gemm(a, b, *arguments, **options)
 
 
-def gemm_(c: Tensor, a: Tensor, b: Tensor, *arguments: Any, **options: Any) -> None:
-    tensors = [x for x in (c, a, b, *arguments) if isinstance(x, Tensor)]
-    if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
+def gemm_(c: Tensor, a: Tensor, b: Any, *arguments: Any, **options: Any) -> None:
+    if needs_gradient(c, a, b, *arguments):
         raise RuntimeError("gemm_ is not differentiable, but an input requires a gradient")
-    a, b = transform_operands(a, b, options)
-    if needs_program(options):
+    is_program = needs_program(options) or isinstance(b, QuantizedWeight)
+    a, b = transform_operands(a, b, options, is_program)
+    if is_program:
         fused = lower(a, b, c, *arguments, **options, out_dtype=c.dtype)
-        ops._fused_gemm_into([c[(None,) * fused.added_dims]], *fused.arguments())
+        ops._fused_gemm_into(
+            [c[(None,) * fused.added_dims]], *fused.arguments(), **fused.keywords or {}
+        )
     else:
         ops.gemm_(c, a, b, *arguments, **options)
 
 
 def grouped_gemm(
     a: Tensor,
-    b: Tensor,
+    b: Any,
     offsets: Tensor,
     bias: Tensor | None,
     *,
@@ -52,11 +60,15 @@ def grouped_gemm(
     **options: Any,
 ) -> Any:
     a, b = autocast(a), autocast(b)
-    dtype = _result_dtype(a, b, out_dtype, scaled=False)
+    if not callable(activation) and not needs_gradient(a, bias):
+        options |= {"bias": bias, "activation": activation, "out_dtype": out_dtype}
+        return encoded_gemm(a, b, offsets, **options)
+    dtype, activation = _result_dtype(a, b, out_dtype, scaled=False), _function(activation)
     if b.dim() != 3:  # Programs have no groups along the sum.
+        b = values_of(b, a.dtype)
         arithmetic, _ = product_types(a.dtype, b.dtype)
         sums = ops.grouped_gemm(a, b, offsets, bias, out_dtype=arithmetic, **options)
-        return mapped(activation, sums, dtype)
+        return mapped(activation or call.bare, sums, dtype)
     _check_bias(bias, (b.shape[0], b.shape[2]))
     inputs = [] if bias is None else [bias[:, None]]
     epilogue = functools.partial(_formula, activation, None, False, bias is not None)
@@ -69,18 +81,22 @@ def needs_program(options: dict[str, Any]) -> bool:
     return callable(options.get("activation")) or callable(options.get("c_transform"))
 
 
-def transform_operands(a: Tensor, b: Tensor, options: dict[str, Any]) -> tuple[Tensor, Tensor]:
+def transform_operands(
+    a: Tensor, b: Any, options: dict[str, Any], is_program: bool
+) -> tuple[Tensor, Any]:
     """Applies the transforms of `a` and `b` that the op can't, and takes them from `options`."""
-    if needs_program(options) or callable(options.get("a_transform")):
+    if isinstance(b, QuantizedWeight) and options.get("b_transform") is not None:
+        raise RuntimeError("b_transform is given, but a QuantizedWeight takes none")
+    if is_program or callable(options.get("a_transform")):
         a = _transformed(a, options.pop("a_transform", None))
-    if needs_program(options) or callable(options.get("b_transform")):
+    if is_program or callable(options.get("b_transform")):
         b = _transformed(b, options.pop("b_transform", None))
     return a, b
 
 
 def lower(
     a: Tensor,
-    b: Tensor,
+    b: Any,
     c: Tensor | None = None,
     alpha: Any = 1,
     beta: Any = 1,
@@ -98,7 +114,12 @@ def lower(
     _check_bias(bias, tuple(b.shape[-1:]) if b.dim() > 1 else (1,))
     if alpha == 0:
         unread = torch.ones((), dtype=torch.bool, device=a.device)
-        a, b = torch.where(unread, a.new_zeros(()), a), torch.where(unread, b.new_zeros(()), b)
+        a = torch.where(unread, a.new_zeros(()), a)
+        b = (
+            torch.where(unread, b.new_zeros(()), b)
+            if isinstance(b, Tensor)
+            else a.new_zeros(b.shape)
+        )
 
     inputs: dict[str, Any] = {} if alpha == 1 else {"alpha": _real("alpha", alpha)}
     of_c = None
@@ -171,9 +192,10 @@ def _function(transform: Transform) -> Function | None:
     return TRANSFORMS[transform] if isinstance(transform, str) else transform
 
 
-def _result_dtype(a: Tensor, b: Tensor, out_dtype: torch.dtype | None, scaled: bool) -> torch.dtype:
-    is_int32 = a.dtype == b.dtype == torch.int8 and not scaled
-    dtype = out_dtype or (torch.int32 if is_int32 else product_types(a.dtype, b.dtype)[1])
+def _result_dtype(a: Tensor, b: Any, out_dtype: torch.dtype | None, scaled: bool) -> torch.dtype:
+    b_type = type_of_b(a, b)
+    is_int32 = a.dtype == b_type == torch.int8 and not scaled
+    dtype = out_dtype or (torch.int32 if is_int32 else product_types(a.dtype, b_type)[1])
     if not dtype.is_floating_point or dtype.itemsize == 1:
         raise RuntimeError(
             f"the result is {dtype}, but with a function it must be float16, bfloat16, float32 or "

@@ -1,9 +1,11 @@
 """What is asked of a product's operands all over: their types, autocast, and plainness."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+
+Operand = TypeVar("Operand")
 
 AUTOCAST_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 PLAIN_CLASSES = (Tensor, torch.nn.Parameter)
@@ -18,9 +20,12 @@ def autocast_type(x: Tensor) -> torch.dtype:
     return x.dtype
 
 
-def autocast(x: Tensor) -> Tensor:
+def autocast(x: Operand) -> Operand:
+    """A 4-bit weight takes the type of what it multiplies."""
+    if not isinstance(x, Tensor):
+        return x
     dtype = autocast_type(x)
-    return x if x.dtype == dtype else x.to(dtype)
+    return x if x.dtype == dtype else x.to(dtype)  # type: ignore[return-value]
 
 
 def are_plain(*values: Any) -> bool:
@@ -38,6 +43,10 @@ def wide_type(dtype: torch.dtype) -> torch.dtype:
     return dtype if dtype is torch.float64 or dtype.is_complex else torch.float32
 
 
+def type_of_b(a: Tensor, b: object) -> torch.dtype:
+    return b.dtype if isinstance(b, Tensor) else a.dtype
+
+
 def product_types(a: torch.dtype, b: torch.dtype) -> tuple[torch.dtype, torch.dtype]:
     """Of a program: the type of the arithmetic, and that of full floating results."""
     if a.is_complex or b.is_complex:
@@ -48,10 +57,10 @@ def product_types(a: torch.dtype, b: torch.dtype) -> tuple[torch.dtype, torch.dt
     return wide_type(dtype), dtype
 
 
-def product_shape(a: Tensor, b: Tensor, grouped: bool) -> tuple[int, ...]:
+def product_shape(a: Tensor, b: Any, grouped: bool) -> tuple[int, ...]:
     if grouped or b.dim() == 2:
         return *a.shape[:-1], b.shape[-1]
-    return *torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]
+    return *torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), *a.shape[-2:-1], b.shape[-1]
 
 
 def as_rows(x: Tensor) -> Tensor:

@@ -14,8 +14,11 @@ from .._program.variant import Variant
 from . import call, formula
 from .binding import ops
 from .operands import autocast
+from .terms import Lefts, Right, Rights, Term, as_arguments
 
 Device = torch.device | str | int
+
+_DECODING = {None: "", "main loop": "decodes in the main loop, ", "pass": "decodes in a pass, "}
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,8 @@ class Tile:
     block_m: int
     block_n: int
     block_k: int
+    decodes: bool = False
+    """Whether it decodes a `QuantizedWeight` in its main loop. It then takes no other `b`."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +64,8 @@ class Plan:
     """Whether the program runs inside the product's kernel."""
     source: str | None = None
     """The device code that the program becomes, if `explain` was asked for it."""
+    decodes: str | None = None
+    """Where a `QuantizedWeight` is decoded: in the "main loop", or in a "pass" before it."""
 
     def __str__(self) -> str:
         if self.program is None:
@@ -72,24 +79,28 @@ class Plan:
         copied = " and ".join(["a"] * self.copies_a + ["b"] * self.copies_b)
         return (
             f"{self.plan}: {'quantises' if self.quantizes else 'copies'} {copied or 'nothing'}, "
-            f"{self.scratch_bytes:,} bytes of scratch, "
+            f"{_DECODING[self.decodes]}{self.scratch_bytes:,} bytes of scratch, "
             f"{self.predicted_microseconds:.1f} us predicted{', tuned' if self.tuned else ''}"
         )
 
 
-def tiles(device: Device | None = None) -> list[Tile]:
-    """The tiles built for a GPU, by default the current one. Empty without a GPU."""
+def tiles(device: Device | None = None, decoding: bool = False) -> list[Tile]:
+    """The tiles built for a GPU, by default the current one. Empty without a GPU.
+
+    With `decoding`, those that take only a `QuantizedWeight` are listed too.
+    """
     if device is None:
         device = "cuda" if torch.cuda.is_available() else "cpu"
     return [
         Tile(**fields | {"dtypes": tuple(getattr(torch, name) for name in fields["dtypes"])})
         for fields in ops._tiles(torch.device(device))
+        if decoding or not fields["decodes"]
     ]
 
 
 def explain(
-    a: Tensor,
-    b: Tensor | Sequence[Tensor],
+    a: Lefts,
+    b: Rights,
     *args: Any,
     epilogue: Callable[..., Any] | None = None,
     inputs: Sequence[Tensor | float] = (),
@@ -104,34 +115,39 @@ def explain(
     """
     if epilogue is not None:
         return _plan_of(call.lower(a, b, epilogue, inputs, *args, **kwargs), source)
-    if inputs or not isinstance(b, Tensor):
+    if not isinstance(a, Tensor) and not inputs:
+        return _plan_of(call.lower(a, b, call.bare, (), *args, **kwargs), source)
+    if inputs or not isinstance(a, Tensor) or not isinstance(b, Right):
         raise ValueError("explain has inputs or a pair of b, but no epilogue to take them")
     if any(map(callable, kwargs.values())):
         if "offsets" in kwargs:
             raise ValueError("with offsets, explain takes a function only as its epilogue")
-        a, b = formula.transform_operands(autocast(a), autocast(b), kwargs)
+        is_program = formula.needs_program(kwargs)
+        a, b = formula.transform_operands(autocast(a), autocast(b), kwargs, is_program)
     if formula.needs_program(kwargs):
         return _plan_of(formula.lower(a, b, *args, **kwargs), source)
     plans = _formula_plans(False, a, b, args, kwargs)
     return plans[0] if plans else Plan("none")
 
 
-def candidates(a: Tensor, b: Tensor, *args: Any, **kwargs: Any) -> list[Plan]:
+def candidates(a: Tensor, b: Right, *args: Any, **kwargs: Any) -> list[Plan]:
     """The plans worth timing for `gemm`'s arguments, the predicted best first."""
     return _formula_plans(True, a, b, args, kwargs)
 
 
 def _formula_plans(
-    are_all: bool, a: Tensor, b: Tensor, args: Sequence[Any], kwargs: dict[str, Any]
+    are_all: bool, a: Tensor, b: Any, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> list[Plan]:
-    plans = ops._plans(a.device, are_all, autocast(a), [autocast(b)], *args, **kwargs)
+    left, rights, keywords = as_arguments([Term(autocast(a), [autocast(b)])])
+    plans = ops._plans(a.device, are_all, left, rights, *args, **kwargs, **keywords)
     return [Plan(**fields) for fields, *_ in plans]
 
 
 def _plan_of(fused: call.Call, with_source: bool) -> Plan:
     graph, device = parse(fused.program.text), [*fused.b, *fused.tensors][0].device
     names = [argument.name for argument in ops._fused_gemm.default._schema.arguments]
-    plans = ops._plans(device, False, **dict(zip(names, fused.arguments(), strict=False)))
+    arguments = dict(zip(names, fused.arguments(), strict=False))
+    plans = ops._plans(device, False, **arguments, **fused.keywords or {})
     if not plans:
         return Plan("none", program=str(graph))
     fields, variant, *_ = plans[0]

@@ -1,7 +1,7 @@
 """Sorts a call's scales. Block scales go to the main loop, and any other becomes an input."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,7 +19,7 @@ class Scales(NamedTuple):
 
 def sort_scales(
     a: Tensor,
-    rights: Sequence[Tensor],
+    rights: Sequence[Any],
     a_scale: Tensor | None,
     b_scale: Tensor | Sequence[Tensor] | None,
     grouped: bool,

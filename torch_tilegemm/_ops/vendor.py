@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .._program.graph import name_of, on_stored_products
 from .operands import is_column_major
+from .quantized_weight import values_of
 
 _MOST_GROUPS = 1023
 
@@ -19,6 +20,7 @@ def store_products(
 
     A product is stored in an output where it can be, and the program then works in place.
     """
+    rights = [values_of(it, a.dtype) for it in rights]
     if ends is not None:
         products = [grouped_product(a, b, ends) for b in rights]
         return list(outputs), on_stored_products(program, "")[0], products

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor, fx, nn
 from torch._C._dynamo import eval_frame
 from torch._dynamo.comptime import ComptimeContext, comptime
-from torch._dynamo.exc import RestartAnalysis
+from torch._dynamo.exc import FailOnRecompileLimitHit, RestartAnalysis, TorchDynamoException
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+from torch.utils.checkpoint import checkpoint
 
 from .._build.driver import say
 from .._compiler import backend
@@ -28,11 +29,16 @@ from .record import Part
 INDUCTOR_DEVICES = {"cuda"}
 """Elsewhere no speed is to be had, so the rewritten graphs run op by op."""
 
+REFUSALS = TorchDynamoException, FailOnRecompileLimitHit
+"""Of a layer with its checkpoint inside, which must be one compiled graph."""
+
 _PLAIN = (*PLAIN_CLASSES, FakeTensor)
 _DYNAMO_SETTINGS = {
     "skip_nnmodule_hook_guards": False,  # Or a hook that is added later would never run.
     "suppress_errors": True,
 }
+# The `kernels` library sets and resets a variable around each attention.
+_CHECKPOINT_SETTINGS = _DYNAMO_SETTINGS | {"skip_fwd_side_effects_in_bwd_under_checkpoint": True}
 _AUTOGRAD_SETTINGS = {
     "force_non_lazy_backward_lowering": True,  # A failure in backward would be too late to mend.
     "donated_buffer": False,  # It rules out retain_graph=True.
@@ -43,26 +49,33 @@ def _run_layer(stock: Method, module: nn.Module, args: Any, kwargs: Any) -> Any:
     return stock(module, *args, **kwargs)
 
 
+def _run_checkpointed(stock: Method, module: nn.Module, args: Any, kwargs: Any) -> Any:
+    return checkpoint(lambda: stock(module, *args, **kwargs), use_reentrant=False)
+
+
 class Compiled:
-    def __init__(self, part: Part) -> None:
+    def __init__(self, part: Part, checkpoints: bool = False) -> None:
         # Dynamo limits the compilations of one code object, so each kind of layer gets its own.
         name = f"_run_layer_{id(self)}"
-        own = types.FunctionType(_run_layer.__code__.replace(co_name=name), globals(), name)
-        self._run = torch.compile(own, backend=functools.partial(_compile, part))
+        code = (_run_checkpointed if checkpoints else _run_layer).__code__.replace(co_name=name)
+        compiler = functools.partial(_compile, part, checkpoints)
+        own = types.FunctionType(code, globals(), name)
+        self._run = torch.compile(own, backend=compiler, fullgraph=checkpoints)
+        self._settings = _CHECKPOINT_SETTINGS if checkpoints else _DYNAMO_SETTINGS
 
     def __call__(self, stock: Method, module: nn.Module, args: Any, kwargs: Any) -> Any:
         args, kwargs = kv_cache.with_own_layer(module, args, kwargs)
-        with _settings():
+        with _applied(self._settings):
             return self._run(stock, module, args, kwargs)
 
 
 @contextlib.contextmanager
-def _settings() -> Iterator[None]:
+def _applied(settings: dict[str, Any]) -> Iterator[None]:
     """`config.patch` would cost each layer as much host time as a product."""
     dynamo, compiler = torch._dynamo.config, torch.compiler.config
-    before = [getattr(dynamo, name) for name in _DYNAMO_SETTINGS]
+    before = [getattr(dynamo, name) for name in settings]
     sources = compiler.dynamic_sources
-    for name, value in _DYNAMO_SETTINGS.items():
+    for name, value in settings.items():
         setattr(dynamo, name, value)
     compiler.dynamic_sources = f"{sources},{kv_cache.INDICES}".lstrip(",")
     # The oldest graph that fits must win, or a checkpoint might be recomputed by another one.
@@ -72,7 +85,7 @@ def _settings() -> Iterator[None]:
     finally:
         eval_frame._set_lru_cache(True)  # type: ignore[attr-defined]
         compiler.dynamic_sources = sources
-        for name, value in zip(_DYNAMO_SETTINGS, before, strict=True):
+        for name, value in zip(settings, before, strict=True):
             setattr(dynamo, name, value)
 
 
@@ -97,9 +110,9 @@ def _adopt(context: ComptimeContext) -> None:
 class _Compiler:
     """Compiles one graph, and tells the record once that has run."""
 
-    def __init__(self, part: Part, theirs: Any = None) -> None:
+    def __init__(self, part: Part, theirs: Any = None, checkpoints: bool = False) -> None:
         """`theirs` is what Dynamo would have called."""
-        self._part, self._theirs = part, theirs
+        self._part, self._theirs, self._checkpoints = part, theirs, checkpoints
         self.events: list[tuple[Part, str]] = []
 
     def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
@@ -108,7 +121,8 @@ class _Compiler:
         inner = getattr(compiler, "_torchdynamo_orig_backend", None)
         function = getattr(inner, "compiler_fn", None)
         if getattr(function, "func", None) is _compile:
-            part, compiler = function.args[0], _Compiler(function.args[0])._or_as_it_is  # type: ignore[union-attr]
+            part, checkpoints = function.args  # type: ignore[union-attr]
+            compiler = _Compiler(part, checkpoints=checkpoints)._or_as_it_is
         elif function is backend.compile_graph:
             given = inner.kwargs  # type: ignore[union-attr]
             ours, settings = backend.configured(given.get("mode"), given.get("options", {}))
@@ -134,13 +148,11 @@ class _Compiler:
             say(f"compiling {part.name}. That takes some seconds, and is cached on disk.")
         tensors = [it for it in inputs if isinstance(it, Tensor)]
         # Such a subclass gives ops a meaning of its own, which the compiled ones would lose.
-        if any(type(it) not in _PLAIN and not is_traceable_wrapper_subclass(it) for it in tensors):
-            part.note("traced, but its graph runs op by op, as a tensor subclass takes part")
+        if not all(map(_has_stock_ops, tensors)):
+            self._leave("as a tensor subclass takes part")
             return functools.partial(_run_as_traced, module)
-        if escapes.needs_each_step(module.graph):
-            part.note(
-                "traced, but its graph runs op by op, as it keeps a value that has a gradient"
-            )
+        if escapes.needs_each_step(module.graph) or (self._checkpoints and escapes.names()):
+            self._leave("as it keeps a value that has a gradient")
             return module.forward
         devices = {it.device.type for it in tensors}
         try:
@@ -152,11 +164,25 @@ class _Compiler:
             raise
         except Exception as error:
             reason = " ".join(str(error).split())[:200] or repr(error)
+        self._leave(f"after: {reason}")
         if not part.record.has_warned:
             part.record.has_warned = True
             warnings.warn(f"torch_tilegemm: layers run uncompiled, after: {reason}", stacklevel=2)
-        part.note(f"traced, but its graph runs op by op, after: {reason}")
         return module.forward
+
+    def _leave(self, reason: str) -> None:
+        if self._checkpoints:  # Op by op, the graph would keep all its values.
+            raise NotImplementedError(reason)
+        self._part.note(f"traced, but its graph runs op by op, {reason}")
+
+
+def _has_stock_ops(x: Tensor) -> bool:
+    """bitsandbytes' parameter changes only the class of what `chunk` and `split` return."""
+    is_four_bit = (type(x).__module__, type(x).__name__) == (
+        "bitsandbytes.nn.modules",
+        "Params4bit",
+    )
+    return type(x) in _PLAIN or is_four_bit or is_traceable_wrapper_subclass(x)
 
 
 def _run_as_traced(module: fx.GraphModule, *args: Any) -> Any:
@@ -172,5 +198,7 @@ def _for_any_length(module: fx.GraphModule) -> dict[str, Any]:
     return {"triton.mix_order_reduction_non_strict_mode": True} if is_dynamic else {}
 
 
-def _compile(part: Part, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-    return _Compiler(part)(module, inputs)
+def _compile(
+    part: Part, checkpoints: bool, module: fx.GraphModule, inputs: Sequence[Any]
+) -> Callable[..., Any]:
+    return _Compiler(part, checkpoints=checkpoints)(module, inputs)

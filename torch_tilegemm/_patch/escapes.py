@@ -19,8 +19,8 @@ from . import kv_cache
 
 def needs_each_step(graph: fx.Graph) -> bool:
     """For the graph that Dynamo is compiling."""
-    names, results = _escaping_names(), [*filter(_trains, graph.output_node().all_input_nodes)]
-    escaping = {it for it in results if it.name in names}
+    stored, results = names(), [*filter(_trains, graph.output_node().all_input_nodes)]
+    escaping = {it for it in results if it.name in stored}
     if escaping & _sources(results):
         return True
     # Should backward never reach them, such inputs would get zeros in place of no gradient.
@@ -28,7 +28,7 @@ def needs_each_step(graph: fx.Graph) -> bool:
     return any(it.op == "placeholder" for it in only_theirs)
 
 
-def _escaping_names() -> set[str]:
+def names() -> set[str]:
     """Of the tensors that it stores, however deeply, in objects that were there before."""
     effects: Any = InstructionTranslator.current_tx().output.side_effects
     changed = [

@@ -9,9 +9,12 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import nn
 
 Method = Callable[..., Any]
+
+_CHECKPOINT = "_gradient_checkpointing_func"
 
 
 class Override:
@@ -24,6 +27,10 @@ class Override:
     def forward(self, stock: Method, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Runs inside them."""
         return stock(module, *args, **kwargs)
+
+    def checkpoint(self, stock: Method, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """For the function through which a layer of transformers' checkpoints itself."""
+        return stock(*args, **kwargs)
 
 
 def install(module: nn.Module, override: Override) -> None:
@@ -78,9 +85,24 @@ def _subclass(stock: Any) -> type[nn.Module]:
         "forward": forward,
         "__deepcopy__": getattr(stock, "__deepcopy__", _copy_with_override),
         "__reduce_ex__": _pickle_without_override,
+        _CHECKPOINT: property(_checkpoint_of, _set_checkpoint),
         "_tilegemm_stock": stock,
     }
     return type(stock.__name__, (stock,), members)
+
+
+def _checkpoint_of(module: nn.Module) -> Method:
+    if _CHECKPOINT not in module.__dict__:
+        raise AttributeError(_CHECKPOINT)
+    method: Method = module.__dict__[_CHECKPOINT]
+    for override in () if torch.compiler.is_compiling() else overrides_of(module):
+        if type(override).checkpoint is not Override.checkpoint:
+            method = functools.partial(override.checkpoint, method, module)
+    return method
+
+
+def _set_checkpoint(module: nn.Module, method: Method) -> None:
+    vars(module)[_CHECKPOINT] = method
 
 
 def _copy_with_override(module: nn.Module, memo: dict[int, Any]) -> nn.Module:

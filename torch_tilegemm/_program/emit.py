@@ -3,6 +3,7 @@
 Nothing of the user's reaches the source as text: a graph holds numbers and the table's names.
 """
 
+import dataclasses
 import math
 import struct
 import textwrap
@@ -38,6 +39,7 @@ class KernelSource(NamedTuple):
 def kernel_source(graph: Graph, variant: Variant, spec: "Spec") -> KernelSource:
     """A whole translation unit, whose kernel is `tilegemm_program`."""
     vectors, matrices = _stageable(graph, variant)
+    runs_program = bool(variant.outputs)
     if variant.tile == "epilogue":
         header, config = "kernels/epilogue_kernel.h", ""
         kernel = f"EpilogueKernel<{TYPES[variant.operands[0].dtype]}, Program>"
@@ -47,14 +49,21 @@ def kernel_source(graph: Graph, variant: Variant, spec: "Spec") -> KernelSource:
 
         a, b = variant.operands
         tile = spec.select([variant.architecture]).tile(variant.tile)
-        tile = tile.for_program(tuple(dict.fromkeys([a.dtype, b.dtype])), graph.products)
-        outputs = sum(not result.reducer for result in graph.results)
+        types = tuple(dict.fromkeys([a.dtype, b.dtype]))
+        tile = tile.for_program(types, graph.products if runs_program else 1)
+        tile = dataclasses.replace(tile, tail=variant.tail)
+        outputs = sum(not result.reducer for result in graph.results) if runs_program else 1
         tile, *room = tile.with_room_for(len(vectors), len(matrices), outputs)
         del vectors[room[0] :], matrices[room[1] :]
         header, config = tile.header, config_source(tile, (a.form, b.form))
         (arguments,) = tile.variants((a.form, b.form))
         kernel = f"{tile.kernel}<tile_{tile.name}::Config, Program{arguments}>"
         shared_bytes = tile.shared_bytes + tile.parking_bytes
+    program = (
+        program_source(graph, variant, vectors, matrices)
+        if runs_program
+        else "using Program = StoringSums;"
+    )
     text = f"""\
 #include <cstdint>
 
@@ -64,7 +73,7 @@ def kernel_source(graph: Graph, variant: Variant, spec: "Spec") -> KernelSource:
 
 namespace tilegemm::detail {{
 
-{program_source(graph, variant, vectors, matrices)}
+{program}
 {config}
 using Kernel = {kernel};
 static_assert(Kernel::kSharedBytes <= {shared_bytes});

@@ -14,19 +14,21 @@ class Variant(NamedTuple):
     tile: str
     """Or "epilogue", for the kernel that runs a program on stored sums."""
     grouped: bool
+    tail: str | None
+    """Of a sum of products: the type of the terms after the first."""
     operands: tuple[Slot, ...]
     inputs: tuple[Slot, ...]
     outputs: tuple[Slot, ...]
+    """With none, the kernel only stores its sums, and the program runs after it."""
 
     @classmethod
     def parse(cls, text: str) -> "Variant":
         """Reads what kernel_variant() in csrc/plan/program_passes.cpp writes."""
         words = text.split()
-        architecture, tile, rows, a, b, _, *inputs = words[: words.index("out")]
+        architecture, tile, rows, tail, a, b, _, *inputs = words[: words.index("out")]
         outputs = words[words.index("out") + 1 :]
-        return cls(
-            architecture, tile, rows == "grouped", _slots([a, b]), _slots(inputs), _slots(outputs)
-        )
+        slots = map(_slots, ([a, b], inputs, outputs))
+        return cls(architecture, tile, rows == "grouped", None if tail == "alone" else tail, *slots)
 
 
 def _slots(words: list[str]) -> tuple[Slot, ...]:

@@ -1,5 +1,6 @@
 """Teaches PyTorch's Python subsystems about the ops. Autograd, autocast and meta are in C++."""
 
+from .._routing import policy
 from . import callbacks, flops, functionalize, inductor, vmap
 from .lazy import when_imported
 
@@ -12,6 +13,7 @@ def register() -> None:
     when_imported("torch.utils.flop_counter", flops.register)
     when_imported("torch._inductor.lowering", inductor.register)
     when_imported("torch.distributed.tensor", _register_sharding)
+    when_imported("bitsandbytes", policy.cover_bitsandbytes)
 
 
 def _register_sharding() -> None:

@@ -131,8 +131,8 @@ def _gain(entry: Entry, device: torch.device) -> Gain:
 
 def _stock_call(entry: Entry, device: torch.device) -> timing.Call:
     """On the nearest shape that the vendor takes. The log has no strides, so operands are dense."""
-    from .._measure.shape import Shape  # Not before they are needed, to keep the import short.
-    from .._measure.workload import Workload
+    from .._measure.compound import workload_of  # Not earlier, to keep the import short.
+    from .._measure.shape import Shape
 
     m, n, k, dtype, layout = entry.m, entry.n, entry.k, entry.dtype, entry.layout
     if entry.grouped:
@@ -140,6 +140,9 @@ def _stock_call(entry: Entry, device: torch.device) -> timing.Call:
     if dtype.startswith("float8"):
         dtype, layout = "float8_e4m3fn", "nt"
     suite = "grouped" if entry.grouped else "recorded"
-    workload = Workload(Shape(m, n, k, entry.batch, dtype, layout, entry.epilogue, suite), device)
-    stock, *_ = workload.peers().values()
+    workload = workload_of(
+        Shape(m, n, k, entry.batch, dtype, layout, entry.epilogue, suite), device
+    )
+    peers = workload.peers()
+    stock = peers["bitsandbytes"] if dtype == "4bit" else next(iter(peers.values()))
     return functools.partial(stock, **workload.make_inputs(1)[0])

@@ -11,6 +11,7 @@ import torch
 
 from .._ops.binding import ops
 from .._ops.plans import tiles
+from .._ops.quantized_weight import BITSANDBYTES_TABLES, encoding_text, format_text
 from . import verdicts
 
 _PRECISIONS = (None, "ieee", "split", "tf32")
@@ -55,8 +56,9 @@ def enable(
     """Routes PyTorch's GPU matrix products here, in the whole process.
 
     That covers `@`, `matmul`, `einsum` and `torch.nn.Linear`, forward and backward, eager and
-    compiled. A product stays with the vendor's library unless ours is expected to be faster, and
-    `report()` says which went where. Without a GPU this does nothing.
+    compiled, and the forward of bitsandbytes' 4-bit layers. A product stays with the vendor's
+    library unless ours is expected to be faster, and `report()` says which went where. Without a
+    GPU this does nothing.
 
     Args:
         always: Route every product that we support.
@@ -105,6 +107,17 @@ def block(policy: Policy | None) -> Iterator[None]:
         with _lock:
             _settings.remove(setting)
             _apply()
+
+
+def cover_bitsandbytes() -> None:
+    """Once it has been imported. Releases without this op keep their products."""
+    if not hasattr(torch.ops.bitsandbytes, "gemm_4bit"):
+        return
+    with _lock:
+        for name, table in BITSANDBYTES_TABLES.items():
+            lines = (encoding_text(format_text(table, True), True, it) for it in (False, True))
+            ops._name_four_bit_format(name, "\n".join(lines))
+        _apply()
 
 
 def is_batch_invariant() -> bool:

@@ -1,5 +1,7 @@
 """Repeats a call of one of ATen's ops, without touching the caller's tensors."""
 
+import functools
+import re
 from typing import Any
 
 import torch
@@ -13,8 +15,8 @@ class StandIn:
     """A call of one of ATen's ops on random tensors, laid out like the caller's."""
 
     def __init__(self, name: str, arguments: list[Any]) -> None:
-        packet, _, overload = name.removeprefix("aten::").partition(".")
-        self._op = getattr(getattr(torch.ops.aten, packet), overload or "default")
+        self._op: Any = functools.reduce(getattr, re.split(r"::|\.", name), torch.ops)
+        self._op = getattr(self._op, "default", self._op)
         schema = self._op._schema.arguments
         self._originals = {it.name: value for it, value in zip(schema, arguments, strict=True)}
         self._positional = [it.name for it in schema if not it.kwarg_only]
@@ -83,6 +85,6 @@ class StandIn:
 def _random(count: int, dtype: torch.dtype, generator: torch.Generator) -> Tensor:
     options: dict[str, Any] = {"generator": generator, "device": generator.device}
     if not dtype.is_floating_point and not dtype.is_complex:
-        return torch.randint(-128, 128, (count,), dtype=dtype, **options)
+        return torch.randint(-128, 128, (count,), dtype=torch.int8, **options).to(dtype)
     drawn_as = torch.float16 if dtype.itemsize == 1 else dtype
     return torch.randn(count, dtype=drawn_as, **options).to(dtype)

@@ -20,7 +20,7 @@ _ABILITIES = (
     *("merit", "takes_any_strides", "k_major_only", "loads_chunks", "loads_pairs", "realigns"),
     *("mixes_float8", "reads_a_itself", "takes_groups", "splits_k", "persistent", "pingpong"),
     *("matrices_at_once", "store_run_bytes", "fused_products", "reduced_rows"),
-    *("takes_block_scales", "quantizes_results"),
+    *("takes_block_scales", "quantizes_results", "takes_wide_terms", "decoders"),
 )
 
 
@@ -97,6 +97,7 @@ def config_source(tile: Tile, majors: tuple[str, str] | None = None) -> str:
         f"static constexpr Majors kMajorsOfA = Majors::k{a}, kMajorsOfB = Majors::k{b};",
         *constants(kBlockM=m, kBlockN=n, kBlockK=k, kStages=tile.stages, kThreads=tile.threads),
         *constants(kSharedBytes=tile.shared_bytes, kBlocksPerSm=tile.blocks_per_sm),
+        *constants(kSums=tile.tail is not None),
         *tile.members(),
     ]
     body = textwrap.indent("\n".join(members), "  ")

@@ -44,7 +44,9 @@ class Tile(ABC):
     math: str = "native"
     atom: str | None = None
     blocks_per_sm: int = 1  # The compiler keeps registers low enough for this many.
+    decoders: int = 0  # Teams that decode a 4-bit b in the main loop. Such a tile takes no other b.
     products: int = 1  # 2 in a copy that multiplies a pair.
+    tail: str | None = None  # In a copy that sums products: the type of the terms after the first.
 
     @classmethod
     @abstractmethod
@@ -117,6 +119,11 @@ class Tile(ABC):
     @property
     def quantizes_results(self) -> bool:
         """Whether a program's results can leave as float8, with a scale for each 1 x 128."""
+        return False
+
+    @property
+    def takes_wide_terms(self) -> bool:
+        """Whether 16-bit terms can follow a float8 one."""
         return False
 
     @property

@@ -13,14 +13,16 @@ namespace tilegemm::detail {
 
 template <class Layout, class Program>
 class WgmmaConsumer {
+  using Params = typename Layout::Params;
   using Sum = typename Layout::Sum;
   using Sums = typename Layout::Sums;
   static constexpr int kFragment = Layout::kBlockN / 2;
   static constexpr int kTileThreads = Layout::kTileWarps * arch::kWaveSize;
 
  public:
-  TILEGEMM_DEVICE WgmmaConsumer(const WgmmaParams& params, uint32_t warp, ClusterPlace place)
-      : launch_(params.launch),
+  TILEGEMM_DEVICE WgmmaConsumer(const Params& params, uint32_t warp, ClusterPlace place)
+      : params_(params),
+        launch_(params.launch),
         place_(place),
         warp_(warp),
         consumer_(warp / kWarpgroupWarps),
@@ -93,11 +95,13 @@ class WgmmaConsumer {
     if (idles) {
       pass_stages(steps);
     } else {
-      with_form<0>(Layout::form_of(launch_.a.type, launch_.b.type), [&](auto form) {
-        with_majors<Layout>(launch_, [&](auto a_major, auto b_major) {
-          main_loop<decltype(form)::value, a_major(), b_major()>(task, steps, sums);
-        });
-      });
+      with_form<0>(
+          Layout::form_of(launch_.a.type, Layout::kDecoders ? launch_.a.type : launch_.b.type),
+          [&](auto form) {
+            with_majors<Layout>(launch_, [&](auto a_major, auto b_major) {
+              main_loop<decltype(form)::value, a_major(), b_major()>(task, steps, sums);
+            });
+          });
     }
     if (Layout::kPingpong && sm90::elect_one()) Layout::turn(1 - consumer_).arrive();
 
@@ -133,12 +137,27 @@ class WgmmaConsumer {
     } else {
       PlainInstructions<Layout, kForm, kAMajor, kBMajor> instructions(first_row_);
       if constexpr (Layout::kPromotes) {
-        with_scales(task, steps, [&](auto scales) TILEGEMM_INLINE_LAMBDA {
-          promoting_loop(instructions, scales, steps, sums);
+        const int narrow_steps = steps_in_float8(task, steps);
+        with_scales(task, narrow_steps, [&](auto scales) TILEGEMM_INLINE_LAMBDA {
+          promoting_loop(instructions, scales, narrow_steps, sums);
         });
+        if constexpr (Layout::kHasWideTerms) {
+          PlainInstructions<Layout, Layout::kForms, kAMajor, kBMajor> wide(first_row_);
+          promoting_loop(wide, NoScales{}, steps - narrow_steps, sums);
+        }
       } else {
         chained_loop<kAMajor, kBMajor>(instructions, task, steps, sums);
       }
+    }
+  }
+
+  // The terms after the first may be of 16 bits, as an adapter's are.
+  TILEGEMM_DEVICE int steps_in_float8(const Task& task, int steps) const {
+    if constexpr (Layout::kHasWideTerms) {
+      const int left = params_.terms[0].end_step - sm90::uniform(task.k_begin) / Layout::kBlockK;
+      return smaller(steps, larger(left, 0));
+    } else {
+      return steps;
     }
   }
 
@@ -271,7 +290,8 @@ class WgmmaConsumer {
   // The cluster's blocks have each summed a part of K. They lay their sums out where the stages
   // were, and each gathers the rows that it finishes.
   TILEGEMM_DEVICE void add_up_splits(const Task& task, Sums& sums) const {
-    constexpr int kLoadsAtOnce = Layout::kConsumerRegisters < 200 ? 24
+    constexpr int kLoadsAtOnce = Layout::kConsumerRegisters < 200 || Layout::kSpareRegisters < 96
+                                     ? 24
                                  : Layout::kSpareRegisters <= 104 ? 48
                                                                   : 64;
     // These vectors decide the sums' register banks. Swapping neighbours gives each the other bank
@@ -323,6 +343,7 @@ class WgmmaConsumer {
     body(std::integral_constant<int, kForm>{});
   }
 
+  const Params& params_;
   const Launch& launch_;
   const ClusterPlace place_;
   const uint32_t warp_;

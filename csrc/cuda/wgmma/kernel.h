@@ -9,11 +9,13 @@
 // - The vector warp brings each tile's part of some inputs, such as the bias, to shared memory.
 //
 // The other warpgroups are consumers. Cooperative ones share a tile by rows. Ping-pong ones take
-// alternate tiles, so that one's epilogue hides behind the other's main loop.
+// alternate tiles, so that one's epilogue hides behind the other's main loop. A tile for 4-bit
+// weights has decoders too, which stand between the producer of b and the consumers.
 //
 //   posted[slot]     the scheduler arrives
 //   done[slot]       every other warp that has a job arrives
 //   full[stage]      both producers arrive, and announce their bytes. Without TMA, each lane does.
+//   landed[stage]    with decoders, b's producer arrives here instead, and their warps at `full`
 //   empty[stage]     each warp that read the stage arrives, from each block that shares an operand
 //   turn[consumer]   each warp of the other consumer arrives, once it has issued its last wgmma
 //   vector_ready[2]  each lane of the vector warp arrives
@@ -27,6 +29,7 @@
 #pragma once
 
 #include "cuda/wgmma/consumer.h"
+#include "cuda/wgmma/decoder.h"
 #include "cuda/wgmma/layout.h"
 #include "cuda/wgmma/producer.h"
 #include "epilogue/element_types.h"
@@ -36,18 +39,18 @@ namespace tilegemm::detail {
 
 template <class Config, class Program>
 struct WgmmaKernel {
-  using Params = WgmmaParams;
+  using Layout = WgmmaLayout<Config, Program>;
+  using Params = typename Layout::Params;
   static constexpr bool kOnTarget = Config::kOnTarget;
   static constexpr bool kAwaitsPriorKernel = true;
   static constexpr int kThreads = Config::kThreads;
   static constexpr int kMinBlocks = Config::kBlocksPerSm;
   static constexpr int kSharedBytes = Config::kSharedBytes;
 
-  using Layout = WgmmaLayout<Config, Program>;
   using Slot = typename Layout::Slot;
-  static constexpr int kStartBarrier = 3;  // The consumers have 1 and 2.
+  static constexpr int kStartBarrier = 3;  // The consumers have 1 and 2, and decoders the rest.
 
-  static TILEGEMM_DEVICE void run(const WgmmaParams& params) {
+  static TILEGEMM_DEVICE void run(const Params& params) {
     const int warp = sm90::uniform(arch::thread_index() / arch::kWaveSize);
     const Launch& launch = params.launch;
     const ClusterPlace place(launch);
@@ -62,6 +65,13 @@ struct WgmmaKernel {
       if constexpr (Layout::kVectors > 0) {
         if (Layout::stages_vectors(launch)) stage_vectors(launch.epilogue);
       }
+    } else if (const int team = warp / kWarpgroupWarps - 1 - Layout::kConsumers;
+               Layout::kDecoders > 0 && team >= 0) {
+      if constexpr (Layout::kDecoders > 0) {
+        sm90::shrink_registers<Layout::kDecoderRegisters>();
+        await_barriers(launch);
+        WgmmaDecoder<Layout>(params, team).run();
+      }
     } else {
       if (sm90::elect_one()) init_stage_barriers(launch, warp - kWarpgroupWarps);
       await_barriers(launch);
@@ -72,7 +82,12 @@ struct WgmmaKernel {
   }
 
   // A kernel's start costs 8 clocks an instruction, so every warp does a share of it.
-  static TILEGEMM_DEVICE void prefetch_map(const WgmmaParams& params, int warp) {
+  static TILEGEMM_DEVICE void prefetch_map(const Params& params, int warp) {
+    if constexpr (Layout::kHasTerms) {
+      TILEGEMM_NO_UNROLL
+      for (int index = 0; index < params.count && warp < 2; ++index)
+        sm90::prefetch_map(warp == 0 ? &params.terms[index].a_map : params.terms[index].b_maps);
+    }
     const bool has_map = warp == 0   ? params.a.has_map
                          : warp == 1 ? params.b.has_map
                                      : params.mapped_outputs & 1;
@@ -89,7 +104,9 @@ struct WgmmaKernel {
     for (int first = 0; first < Config::kStages; first += kWarps) {
       const int stage = first + consumer_warp;
       if (stage >= Config::kStages) break;
-      Layout::full(stage).init(2 + unaligned * (arch::kWaveSize - 1));
+      const int of_b = Layout::kDecoders > 0 ? kWarpgroupWarps : 1;
+      Layout::full(stage).init(1 + of_b + unaligned * (arch::kWaveSize - 1));
+      if (Layout::kDecoders > 0) Layout::landed(stage).init(1);
       Layout::empty(stage).init(Layout::kTileWarps * (launch.cluster_m + launch.cluster_n - 1));
     }
     if (Config::kPingpong && consumer_warp / 2 == 3)

@@ -111,13 +111,18 @@ struct StagedOperand {
 template <class Config, class Program>
 struct WgmmaLayout : Config {
   using Config::kBlockK, Config::kBlockM, Config::kBlockN, Config::kStages, Config::kWaveM;
+  using Config::kDecoders;
   using Sum = typename Config::Sum;
+
+  static constexpr bool kHasTerms = Config::kSums || kDecoders > 0;
+  using Params = std::conditional_t<kHasTerms, WgmmaParamsWithTerms<Config::kSums ? kMostTerms : 1>,
+                                    WgmmaParams>;
 
   // Of a pair, each b fills half of the block's columns.
   static constexpr int kProducts = Program::kProducts;
   static constexpr int kTileN = kBlockN / kProducts;
 
-  static constexpr int kConsumers = Config::kThreads / kWarpgroupThreads - 1;
+  static constexpr int kConsumers = Config::kThreads / kWarpgroupThreads - 1 - kDecoders;
   static constexpr int kTileWarps = kBlockM / kWaveM * kWarpgroupWarps;
   static constexpr int kRepeats = kWaveM / kInstructionM;
   static_assert(kConsumers * kWarpgroupWarps == kTileWarps * (Config::kPingpong ? 2 : 1));
@@ -136,12 +141,15 @@ struct WgmmaLayout : Config {
   static constexpr bool kWarmsUp = kHasHalves && !Config::kPromotes && Sums::kSize <= 48;
 
   // The producer gives up registers only where the consumers need more than an even share.
-  static constexpr bool kTradesRegisters = kConsumers * Config::kBlocksPerSm > 1;
+  static constexpr bool kTradesRegisters = kConsumers * Config::kBlocksPerSm + kDecoders > 1;
   static constexpr int kOfThree = Config::kPromotes ? 160 : 152;
-  static constexpr int kConsumerRegisters = kConsumers == 1   ? 200
+  static constexpr int kDecoderRegisters = 56;
+  static constexpr int kConsumerRegisters = kDecoders > 0     ? Config::kRegisters
+                                            : kConsumers == 1 ? 200
                                             : kConsumers == 2 ? 232
                                                               : kOfThree;
-  static constexpr int kProducerRegisters = kConsumers == 1   ? 56
+  static constexpr int kProducerRegisters = kDecoders > 0     ? 40
+                                            : kConsumers == 1 ? 56
                                             : kConsumers == 2 ? 40
                                                               : 512 - 3 * kOfThree;
   static constexpr int kSpareRegisters = kConsumerRegisters - Sums::kSize;
@@ -166,7 +174,9 @@ struct WgmmaLayout : Config {
   static constexpr int kVectorLength = round_up(larger(int{kBlockM}, int{kTileN}), arch::kWaveSize);
   static constexpr int kTasksOffset = kVectorsOffset + 2 * kVectors * kVectorLength * sizeof(float);
   static constexpr int kBarriersOffset = kTasksOffset + kTaskSlots * sizeof(Task);
-  static_assert(kBarriersOffset + 8 * (2 * kStages + 2 * kTaskSlots + 4) <= Config::kSharedBytes);
+  static constexpr int kStageBarriers = kDecoders > 0 ? 3 : 2;
+  static_assert(kBarriersOffset + 8 * (kStageBarriers * kStages + 2 * kTaskSlots + 4) <=
+                Config::kSharedBytes);
 
   static TILEGEMM_DEVICE uint32_t address(int offset) {
     return arch::shared_address(arch::shared_memory()) + offset;
@@ -200,6 +210,7 @@ struct WgmmaLayout : Config {
   static TILEGEMM_DEVICE Barrier done(int slot) { return barrier(4 + kTaskSlots + slot); }
   static TILEGEMM_DEVICE Barrier full(int stage) { return barrier(4 + 2 * kTaskSlots + stage); }
   static TILEGEMM_DEVICE Barrier empty(int stage) { return full(kStages + stage); }
+  static TILEGEMM_DEVICE Barrier landed(int stage) { return full(2 * kStages + stage); }
 
   using Position = RingPosition<kStages>;
   using Slot = RingPosition<kTaskSlots>;
@@ -207,6 +218,19 @@ struct WgmmaLayout : Config {
   static TILEGEMM_DEVICE const Task& await_task(Slot slot) {
     posted(slot.index).wait(slot.phase);
     return task(slot.index);
+  }
+
+  // Calls visit(term, the first of its steps that the task has, how many).
+  template <class Visit>
+  static TILEGEMM_DEVICE void for_each_term(const Params& params, const Task& task, Visit visit) {
+    const int begin = sm90::uniform(task.k_begin) / kBlockK,
+              end = begin + sm90::uniform(task.steps);
+    TILEGEMM_NO_UNROLL
+    for (int index = 0; index < (Config::kSums ? params.count : 1); ++index) {
+      const WgmmaTerm& term = params.terms[index];
+      const int first = larger(begin, term.first_step), steps = smaller(end, term.end_step) - first;
+      if (steps > 0) visit(term, first - term.first_step, steps);
+    }
   }
 
   static TILEGEMM_DEVICE void finish_task(Slot slot) {

@@ -1,7 +1,7 @@
 // The wgmma kernel's arguments: a Launch, and the tensor maps that the host makes from it.
 #pragma once
 
-#include "kernels/params.h"
+#include "kernels/encoding.h"
 
 namespace tilegemm::detail {
 
@@ -27,6 +27,7 @@ struct OperandLoad {
   bool has_map;
   bool varies_inner;
   bool varies_outer;
+  bool is_encoded;
 };
 
 // Lines of an operand that all threads fetch into the L2 cache at the start, in pieces.
@@ -63,6 +64,25 @@ struct WgmmaParams {
   bool only_rounds;  // kRounding, with no factors.
   FormulaKind formula;
   Launch launch;
+};
+
+// One term of a sum: see kernels/terms.h. A stage of it has the bytes of any other, so a 16-bit
+// term beside a float8 one has half the depth.
+struct WgmmaTerm {
+  TensorMap a_map, b_maps[2];
+  OperandLoad a, b;
+  int first_step, end_step;
+  int step_depth;
+  int k;
+  GroupScales scales[2];
+};
+
+// For a kernel that sums or decodes. It takes the first kCount terms of the host's.
+template <int kCount>
+struct WgmmaParamsWithTerms : WgmmaParams {
+  Encoding encoding;
+  int count;
+  WgmmaTerm terms[kCount];
 };
 
 // Elements in a line of an MN-major box: 128 bytes, unless the tile is narrower.

@@ -74,11 +74,14 @@ struct LoadRequest {
   void* second;   // The other matrix of a pair, or null.
   Major major;
   int64_t extent;
+  int64_t k;
   int block_extent;
+  int block_k;
   int64_t plane_stride;
   int parts;  // The blocks of a cluster that share it.
   bool unaligned;
   bool padded;
+  bool is_encoded;
 };
 
 OperandLoad describe_operand(TensorMap* maps, const LoadRequest& operand, const Launch& launch,
@@ -86,46 +89,83 @@ OperandLoad describe_operand(TensorMap* maps, const LoadRequest& operand, const 
   const Matrix& matrix = operand.matrix;
   const bool k_major = operand.major == Major::kK;
   const int size = size_of(matrix.type), planes = operand.plane_stride ? 3 : 1;
-  const int box_length = k_major ? tile.block_k : span_of(operand.block_extent, size);
+  const int packing = operand.is_encoded ? 2 : 1;
+  const int box_length = k_major ? operand.block_k : span_of(operand.block_extent, size * packing);
   // Lines past the matrix cost TMA time. What the stage holds instead reaches no stored result.
   const int box_lines =
       k_major ? smaller<int64_t>(operand.block_extent, round_up(operand.extent, 8 * operand.parts))
-              : tile.block_k;
+              : operand.block_k;
   const int boxes =
       (k_major ? 1 : ceil_div(operand.block_extent, box_length)) * (operand.second ? 2 : planes);
   const OperandLoad load{.part_lines = box_lines / operand.parts,
-                         .stage_bytes = boxes * box_lines * box_length * size,
-                         .has_map = launch.k > 0 && !operand.unaligned,
+                         .stage_bytes = boxes * box_lines * box_length * size / packing,
+                         .has_map = operand.k > 0 && !operand.unaligned,
                          .varies_inner = matrix.inner_stride != 0,
-                         .varies_outer = matrix.outer_stride != 0};
+                         .varies_outer = matrix.outer_stride != 0,
+                         .is_encoded = operand.is_encoded};
   if (!load.has_map) return load;
   // Lines that end within a sector are slow, and wait for each other over the whole GPU.
   const int granule = operand.padded ? kSectorBytes / size : 1;
   // Each expert's weights come from memory, for only a few rows of tiles.
   const bool is_experts = launch.groups.axis == Groups::Axis::kRows && load.varies_inner;
   MapRequest request{.lines = k_major ? matrix : transposed(matrix),
-                     .length = round_up(k_major ? launch.k : operand.extent, granule),
-                     .count = k_major ? operand.extent : launch.k,
+                     .length = round_up(k_major ? operand.k : operand.extent, granule) / packing,
+                     .count = k_major ? operand.extent : operand.k,
                      .batch = batch_of(launch),
                      .planes = planes,
                      .plane_stride = operand.plane_stride,
-                     .box_length = box_length,
+                     .box_length = box_length / packing,
                      .box_lines = load.part_lines,
-                     .swizzled = true,
+                     .swizzled = !operand.is_encoded,
                      .rounds_to_tf32 = tile.math == Math::kTf32,
-                     .reads_ahead = is_experts && k_major};
+                     .reads_ahead = (is_experts || operand.is_encoded) && k_major};
   encode(maps[0], request, device);
   if ((request.lines.data = operand.second)) encode(maps[1], request, device);
   return load;
 }
 
+// `loads` is the kernel's parameters, or one of their terms.
+void describe_term(auto& loads, const Term& term, int block_k, const Launch& launch,
+                   const Tile& tile, int device) {
+  const bool is_first = term.k_begin == 0;
+  loads.a = describe_operand(&loads.a_map,
+                             {term.a.matrix, nullptr, launch.a_major, launch.m, term.k,
+                              tile.block_m, block_k, launch.a_plane_stride, launch.cluster_n,
+                              launch.a_unaligned, is_first && launch.a_padded, false},
+                             launch, tile, device);
+  loads.b = describe_operand(
+      loads.b_maps,
+      {transposed(term.b[0].matrix), term.b[1].matrix.data, launch.b_major, launch.n, term.k,
+       tile.block_n / (term.is_pair() ? 2 : 1), block_k, launch.b_plane_stride, launch.cluster_m,
+       launch.b_unaligned, is_first && launch.b_padded, bool(term.b[0].encoded)},
+      launch, tile, device);
+}
+
+void describe_terms(WgmmaParamsWithTerms<kMostTerms>& params, Terms terms, const Launch& launch,
+                    const Tile& tile, int device) {
+  params.count = 0;
+  for (const Term& term : terms) {
+    WgmmaTerm& own = params.terms[params.count++];
+    own.k = term.k;
+    own.step_depth = tile.block_k * size_of(launch.a.type) / size_of(term.a.matrix.type);
+    own.first_step = term.k_begin / tile.block_k;
+    own.end_step = own.first_step + ceil_div(term.k, own.step_depth);
+    for (const int i : {0, 1}) own.scales[i] = term.b[i].encoded.scales;
+    describe_term(own, term, own.step_depth, launch, tile, device);
+  }
+  if (const Encoded& b = terms[0].b[0].encoded) params.encoding = *b.encoding;
+  params.a = {.part_lines = params.terms[0].a.part_lines};
+  params.b = {.part_lines = params.terms[0].b.part_lines};
+}
+
 // `matrix` is extent x k: a, or the transpose of b.
-Prefetch prefetch_of(const Launch& launch, const Matrix& matrix, Major major, int64_t extent) {
+Prefetch prefetch_of(const Launch& launch, const Matrix& matrix, Major major, int64_t extent,
+                     int64_t k) {
   // About what memory delivers while a kernel starts. More delays the first stages, on an H100.
   constexpr int64_t kBytes = 3'000'000;
   if (batch_of(launch).count() > 1) return {};
   const int size = size_of(matrix.type);
-  const int64_t depth = smaller(launch.k, kBytes / ((launch.m + launch.n) * size) / 64 * 64);
+  const int64_t depth = smaller(k, kBytes / ((launch.m + launch.n) * size) / 64 * 64);
   const bool k_major = major == Major::kK;
   const uint32_t pieces_per_line = ceil_div((k_major ? depth : extent) * size, kPrefetchBytes);
   return {.data = static_cast<const char*>(matrix.data),
@@ -225,28 +265,27 @@ void describe_epilogue(WgmmaParams& params, bool is_formula, int tile_n, int dev
 
 }  // namespace
 
-void launch_wgmma(const Tile& tile, const KernelHandle* compiled, const Launch& launch,
+void launch_wgmma(const Tile& tile, const KernelHandle* compiled, const Launch& launch, Terms terms,
                   const Stream& stream) {
-  const int tile_n = tile.block_n / (launch.second_b ? 2 : 1);
-  const Matrix b = transposed(launch.b);
+  const auto finish_and_start = [&](WgmmaParams& params) {
+    const Term& first = terms[0];
+    params.launch = launch;
+    describe_epilogue(params, !compiled, tile.block_n / (first.is_pair() ? 2 : 1), stream.device);
+    params.prefetches[0] = prefetch_of(launch, launch.a, launch.a_major, launch.m, first.k);
+    params.prefetches[1] = prefetch_of(launch, transposed(launch.b), launch.b_major, launch.n,
+                                       first.b[0].encoded ? 0 : first.k);
+    start(compiled ? *compiled : tile.kernel(0),
+          {launch.blocks, launch.cluster_m * launch.cluster_n * launch.cluster_k, launch.placed},
+          stream, &params);
+  };
+  if (terms.size() > 1 || tile.decoders > 0) {
+    WgmmaParamsWithTerms<kMostTerms> params;
+    describe_terms(params, terms, launch, tile, stream.device);
+    return finish_and_start(params);
+  }
   WgmmaParams params;
-  params.launch = launch;
-  params.a = describe_operand(
-      &params.a_map,
-      {launch.a, nullptr, launch.a_major, launch.m, tile.block_m, launch.a_plane_stride,
-       launch.cluster_n, launch.a_unaligned, launch.a_padded},
-      launch, tile, stream.device);
-  params.b =
-      describe_operand(params.b_maps,
-                       {b, launch.second_b, launch.b_major, launch.n, tile_n, launch.b_plane_stride,
-                        launch.cluster_m, launch.b_unaligned, launch.b_padded},
-                       launch, tile, stream.device);
-  describe_epilogue(params, !compiled, tile_n, stream.device);
-  params.prefetches[0] = prefetch_of(launch, launch.a, launch.a_major, launch.m);
-  params.prefetches[1] = prefetch_of(launch, b, launch.b_major, launch.n);
-  start(compiled ? *compiled : tile.kernel(0),
-        {launch.blocks, launch.cluster_m * launch.cluster_n * launch.cluster_k, launch.placed},
-        stream, &params);
+  describe_term(params, terms[0], tile.block_k, launch, tile, stream.device);
+  finish_and_start(params);
 }
 
 }  // namespace tilegemm::detail

@@ -19,6 +19,7 @@ constexpr double kCacheBytesPerClock = 41.9;  // For each multiprocessor, when a
 constexpr double kQuantizeLaunch = 12400;
 constexpr double kQuantizeShare = 0.707;
 constexpr double kUnalignedQuantizeFactor = 1.44;  // Unaligned lines are read element by element.
+constexpr double kDecodeShare = 0.8;
 constexpr double kReduceLaunch = 3200;
 constexpr double kPartialLatency = 3.3;
 constexpr double kIdleGain = 0.0595;  // Multiprocessors that idle leave their power to the others.
@@ -96,6 +97,18 @@ constexpr double kClusterSum = 78.1;
 constexpr double kClusterRank = 205;
 constexpr double kValueShared = 18.3;
 constexpr double kValueGathered = 6.34;
+constexpr double kDecodedStep = 500;  // The decoders' arithmetic, and its latency for one team.
+constexpr double kDecodingLatency = 900;
+constexpr double kDecodingFactor = 1.06;  // What they take from the tensor cores.
+constexpr double kDecodingLaunch = 2000;
+
+// The decoding family.
+constexpr double kFewRowsLaunch = 6000;
+constexpr double kFewRowsStep = 100;
+constexpr double kFewRowsCode = 0.028;  // These two are for each weight, and each row times that.
+constexpr double kFewRowsProduct = 0.0005;
+constexpr double kFewRowsElement = 0.03;  // Of a.
+constexpr double kFewRowsReadFactor = 1.1;
 
 // The families whose threads load their own tiles.
 constexpr double kBlockLaunch = 2750;

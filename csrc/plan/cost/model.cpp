@@ -20,6 +20,7 @@ class PortableModel : PlanModel {
       case Family::kEpilogue: return plan_.slices * (kPassLaunch + traffic() + combine());
       case Family::kSmall: return with_passes(small());
       case Family::kUnaligned: return with_passes(unaligned());
+      case Family::kDecoding: return with_passes(few_rows());
       default: return with_passes(blocks());
     }
   }
@@ -81,6 +82,17 @@ class PortableModel : PlanModel {
                (rounds - 1) * round_of(sharing) + round_of(last),
                traffic() * (s_.grouped() ? kBlockGroupFactor : 1) + partial_sectors(run_bytes()),
                cache_traffic((rows + columns) * tile_.block_k * element_bytes(plan_.b)));
+  }
+
+  double few_rows() const {
+    const double weights = tile_.block_n * tile_.block_k;
+    const double step = kFewRowsStep + weights * (kFewRowsCode + kFewRowsProduct * tile_.block_m) +
+                        kFewRowsElement * tile_.block_m * tile_.block_k;
+    const double rows = std::min<double>(m_, tile_.block_m);
+    return kFewRowsLaunch * occupancy().rounds +
+           longest(std::ceil(clusters_ / device_.multiprocessors) * steps_ * step,
+                   kFewRowsReadFactor * traffic(),
+                   cache_traffic(weights * kCodeBytes + 2 * rows * tile_.block_k));
   }
 
   // Counts are of one thread. A block alone is a chain of latencies, and many are bound by work.
@@ -187,6 +199,7 @@ double least_microseconds(const Tile& tile, double tiles, const PlanKey& s, cons
     case Family::kSmall:
       return bound(kSmallLaunch,
                    (tile.block_k == 1 ? kThreadElementLoad : kWaveElementLoad) * loads);
+    case Family::kDecoding: return bound(kFewRowsLaunch, kFewRowsCode * tile.block_n);
     case Family::kFma: return bound(kFmaLaunch + kFmaStart, outputs / kFmaRate);
     default: return bound(kBlockLaunch + kBlockStart, instructions * outputs / kMatrixRate);
   }

@@ -25,6 +25,9 @@ inline bool divides(int step, double size) { return int64_t(size) % step == 0; }
 
 inline int element_bytes(const Feed& feed) { return size_of(feed.type) * feed.planes; }
 
+// A code, and its share of a float32 scale for 64.
+inline constexpr double kCodeBytes = 0.5625;
+
 // Times are in clocks.
 class PlanModel {
  public:
@@ -81,7 +84,7 @@ class PlanModel {
 
   double operand_bytes(bool of_a) const {
     return of_a ? elements(s_.a, m_) * element_bytes(plan_.a)
-                : elements(s_.b, n_) * element_bytes(plan_.b);
+                : elements(s_.b, n_) * (plan_.b.encoded ? kCodeBytes : element_bytes(plan_.b));
   }
 
   // What the multiplications take beyond their time on an H100's units.
@@ -104,22 +107,32 @@ class PlanModel {
   }
 
   double pack() const {
-    const auto copy = [&](const OperandKey& operand, const Feed& feed, double extent) {
+    if (!plan_.packs()) return 0;
+    const auto copy = [&](const OperandKey& operand, const Feed& feed, double extent,
+                          double depth) {
       if (!feed.packed) return 0.0;
       const bool has_all_groups = s_.group_axis == Groups::Axis::kRows && operand.varies_inner;
-      const double bytes = elements(operand, extent) *
-                           (has_all_groups ? s_.groups / used_groups_ : 1) *
-                           (size_of(operand.type) + element_bytes(feed));
-      if (plan_.quantizes())
+      const double bytes =
+          elements(operand, extent) * depth / plan_.slice.k *
+          (has_all_groups ? s_.groups / used_groups_ : 1) *
+          ((operand.encoded ? kCodeBytes : size_of(operand.type)) + element_bytes(feed));
+      if (plan_.quantizes() && feed.scaling != Scaling::kNone)
         return kQuantizeLaunch +
                memory(bytes, kQuantizeShare) * (operand.regular ? 1 : kUnalignedQuantizeFactor);
       const bool only_moves = operand.major == feed.major && operand.resolved &&
                               (operand.type == feed.type || feed.planes > 1);
-      return memory(bytes, kPackShare) * (only_moves ? 1 : kSlowPackFactor);
+      return memory(bytes, operand.encoded ? kDecodeShare : kPackShare) *
+             (only_moves ? 1 : kSlowPackFactor);
     };
-    if (!plan_.a.packed && !plan_.b.packed) return 0;
-    return (tile_.math == Math::kSplit ? kSplitLaunches : kPassLaunch) + copy(s_.a, plan_.a, m_) +
-           copy(s_.b, plan_.b, n_);
+    const auto of_term = [&](const auto& key, const auto& feeds, double depth) {
+      if (!feeds.a.packed && !feeds.b.packed) return 0.0;
+      return (tile_.math == Math::kSplit ? kSplitLaunches : kPassLaunch) +
+             copy(key.a, feeds.a, m_, depth) + copy(key.b, feeds.b, n_, depth);
+    };
+    double clocks = of_term(s_, plan_, plan_.first_depth());
+    for (size_t i = 0; i < plan_.tail.size(); ++i)
+      clocks += of_term(s_.tail[i], plan_.tail[i], s_.tail[i].k);
+    return clocks;
   }
 
   double reduce() const {

@@ -162,7 +162,8 @@ class WgmmaModel : PlanModel {
   double multiply() const {
     auto [rounds, sharing] = occupancy();
     const int cluster = choice_.cluster_size();
-    const int consumers = tile_.pingpong ? 1 : tile_.threads / 128 - 1;  // Of one tile.
+    const int consumers =
+        tile_.pingpong ? 1 : tile_.threads / 128 - 1 - tile_.decoders;  // Of one tile.
     const int line_bytes = tile_.block_k * size_of(plan_.b.type);
     const bool shares = choice_.cluster_m * choice_.cluster_n > 1;
     const bool promotes =
@@ -184,15 +185,15 @@ class WgmmaModel : PlanModel {
                              : consumers > 2 && plan_.b.scaling != Scaling::kByLine
                                  ? kCoveredPromotionFactor
                                  : kPromotionFactor;
-    const double math = scaling * kMathFactor * wgmma_clocks(tile_) * instructions *
-                            (promotes ? promotion : 1 + drag) *
-                            (tile_.pingpong ? kPingpongFactor : 1) *
-                            (tile_.block_m == 64 ? kLoneFactor : 1) +
-                        (tile_.math == Math::kSplit) * kSplitStep;
+    const double math =
+        scaling * kMathFactor * wgmma_clocks(tile_) * instructions *
+            (promotes ? promotion : 1 + drag) * (tile_.pingpong ? kPingpongFactor : 1) *
+            (tile_.block_m == 64 ? kLoneFactor : 1) * (tile_.decoders ? kDecodingFactor : 1) +
+        (tile_.math == Math::kSplit) * kSplitStep;
 
     const Lines a = lines(plan_.a, m_, tile_.block_m, choice_.cluster_n);
     const Lines b = lines(plan_.b, n_, tile_.block_n, choice_.cluster_m);
-    const double requested = requests(a, true) + requests(b, false);
+    const double requested = requests(a, true) + requests(b, false) / (plan_.b.encoded ? 2 : 1);
     const double shared =
         (choice_.cluster_n > 1) * a.arriving + (choice_.cluster_m > 1) * b.arriving;
     const double loads = kLineRequest * requested + kLineShared * shared +
@@ -202,7 +203,8 @@ class WgmmaModel : PlanModel {
         longest(sharing * math * (1 - kIdleGain * (1 - busy)), sharing * loads,
                 kStep + shares * kClusterStep + kInstruction * instructions / consumers +
                     (unaligned > 0) * kUnalignedStep + kUnalignedLine * unaligned,
-                (s_.grouped() ? kGroupLoadLatency : kLoadLatency) / tile_.stages);
+                (s_.grouped() ? kGroupLoadLatency : kLoadLatency) / tile_.stages,
+                tile_.decoders ? std::max(kDecodedStep, kDecodingLatency / tile_.decoders) : 0);
 
     const bool spills = consumers > 2 && s_.quantizes_results && s_.outputs > 2;
     // An epilogue hides behind the other consumer's main loop, or the other block's.
@@ -229,6 +231,7 @@ class WgmmaModel : PlanModel {
         tile_.pingpong && divides(2, rounds) ? (1 - kTrailingCrowding) * (pace - loop) : 0;
     const double launch = kHopperLaunch + (filled > 0.5) * kExposedStart +
                           (unaligned > 0) * kUnalignedLaunch + choice_.placed * kPlacedLaunch +
+                          (tile_.decoders > 0) * kDecodingLaunch +
                           kClusterBlockLaunch * (cluster - 1) * filled;
     const double stored =
         kCacheStoreFactor * tile_.block_m * tile_.block_n * result_bytes_ / choice_.cluster_k;

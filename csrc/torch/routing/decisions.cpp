@@ -61,7 +61,7 @@ class CallKey {
     if (value.isTensor()) return add_tensor(value.toTensor());
     if (value.isInt() || value.isBool()) return add(-1), add(value.toScalar().toLong());
     if (value.isScalar()) return add_factor(value.toScalar().toComplexDouble(), value);
-    add(-2);
+    add(value.isString() ? std::hash<std::string_view>()(value.toStringView()) : -2);
     if (!value.isList()) return;
     add(value.toListRef().size());
     for (const c10::IValue& item : value.toListRef()) add_value(item);
@@ -209,7 +209,8 @@ class Decider {
   }
 
   c10::IValue facts_of(const Explanation& plan, bool we_round) const {
-    const Tensor &a = call_.left(), &b = call_.right();
+    const Tensor &a = call_.left(),
+                 &b = call_.b[0].weight ? call_.b[0].weight->codes : call_.right();
     const ScalarType type = product_.outline.result_type;
     const int64_t of_result = std::gcd(16, decision_.shape.n * int64_t(c10::elementSize(type)));
     return with_fields(

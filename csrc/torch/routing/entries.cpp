@@ -7,6 +7,10 @@
 
 #include <algorithm>
 #include <cfloat>
+#include <map>
+
+#include "torch/encoded.h"
+#include "torch/schema.h"
 
 namespace tilegemm::detail {
 namespace {
@@ -54,6 +58,9 @@ AtenEntry entry_of(const c10::OperatorHandle& op, Kind kind) {
           .use_gelu = position("use_gelu"),
           .destination = schema.name().ends_with('_') ? 0 : position("out")};
 }
+
+// Filled in before the entry's kernel is registered.
+std::map<std::string, const std::optional<Format>*, std::less<>> four_bit_formats;
 
 bool is_16_bit_float(ScalarType type) { return type == at::kHalf || type == at::kBFloat16; }
 
@@ -112,6 +119,7 @@ class AtenReader {
       case Kind::kScaledByRecipe: return read_sizes(2, 2) && read_recipes();
       case Kind::kGrouped: return read_groups();
       case Kind::kScaledGrouped: return false;
+      case Kind::kFourBit: return read_four_bits();
     }
     return false;
   }
@@ -256,6 +264,53 @@ class AtenReader {
     return has_regular_lines(a) && has_regular_lines(b);
   }
 
+  // (A, B, shapeB, absmax, blocksize, quant_type, bias, absmax_8bit, absmax_code, absmax_offset)
+  bool read_four_bits() {
+    const Tensor &a = call_.left(), &bias = call_.bias = tensor(entry_.bias);
+    const auto shape = arguments_[2].toListRef();
+    const auto formats = four_bit_formats.find(arguments_[5].toStringView());
+    if (formats == four_bit_formats.end() || shape.size() != 2 || a.dim() == 0) return false;
+    const int64_t n = shape[0].toInt(), k = shape[1].toInt(), group = arguments_[4].toInt();
+    if (!is_float32_or_16_bit(a.scalar_type()) || a.numel() == 0 || a.size(-1) != k || n <= 0 ||
+        group <= 0 || k % group != 0 ||
+        (bias.defined() && (bias.dtype() != a.dtype() || !bias.sizes().equals({n})))) {
+      return false;
+    }
+    const bool is_nested = tensor(7).defined();
+    const Tensor codes = as_rows(call_.right(), at::kByte, n, k / 2);
+    const Tensor scales = tensor(is_nested ? 7 : 3);
+    const Tensor parts[] = {as_rows(scales, is_nested ? at::kByte : at::kFloat, n, k / group),
+                            tensor(8), tensor(3), tensor(9)};
+    const c10::ArrayRef<Tensor> given(parts, is_nested ? 4 : 1);
+    if (!codes.defined() || !std::ranges::all_of(given, &Tensor::defined) ||
+        scales.dtype() != parts[0].dtype()) {
+      return false;
+    }
+    call_.b[0] = {codes};
+    try {
+      attach_format(call_.b[0], *formats->second[is_nested], a.scalar_type(), given);
+    } catch (const c10::Error&) {  // Such as a longer group than ours.
+      return false;
+    }
+    result_.sizes.assign(a.sizes().begin(), a.sizes().end() - 1);
+    result_.sizes.push_back(n);
+    return true;
+  }
+
+  // The same memory as a matrix, or nothing. The dispatcher's views would double a call's host
+  // time.
+  static Tensor as_rows(const Tensor& flat, ScalarType type, int64_t rows, int64_t columns) {
+    const int64_t size = c10::elementSize(type),
+                  first = flat.storage_offset() * flat.element_size();
+    if (!flat.is_contiguous() || int64_t(flat.nbytes()) != rows * columns * size) return {};
+    Tensor view = at::detail::make_tensor<c10::TensorImpl>(
+        c10::TensorImpl::VIEW, c10::Storage(flat.storage()), flat.key_set(),
+        c10::scalarTypeToTypeMeta(type));
+    view.unsafeGetTensorImpl()->set_sizes_and_strides(at::IntArrayRef{rows, columns},
+                                                      at::IntArrayRef{columns, 1}, first / size);
+    return view;
+  }
+
   static bool has_regular_lines(const Tensor& operand) {
     const auto are_lines = [&](int along, int across) {
       return operand.stride(along) == 1 && operand.stride(across) >= operand.size(along);
@@ -311,6 +366,19 @@ const std::vector<AtenEntry>& aten_entries() {
     return found;
   }();
   return *entries;
+}
+
+const AtenEntry* bitsandbytes_entry() {
+  if (four_bit_formats.empty()) return nullptr;
+  static const auto* entry =
+      new AtenEntry(entry_of(find_operator("bitsandbytes::gemm_4bit"), Kind::kFourBit));
+  return entry;
+}
+
+void name_four_bit_format(const std::string& name, const std::string& encodings) {
+  const auto& formats = formats_of(encodings);
+  TORCH_INTERNAL_ASSERT(formats.size() == 2 && formats[0] && formats[1]);
+  four_bit_formats[name] = formats.data();
 }
 
 std::optional<AtenCall> read_aten_call(const AtenEntry& entry, const c10::IValue* arguments) {

@@ -19,6 +19,7 @@ struct AtenEntry {
     kScaledByRecipe,
     kGrouped,
     kScaledGrouped,
+    kFourBit,  // bitsandbytes' own.
   };
 
   c10::OperatorHandle op;
@@ -34,6 +35,13 @@ struct AtenEntry {
 
 // Those that the running torch has.
 const std::vector<AtenEntry>& aten_entries();
+
+// Null until bitsandbytes has been imported.
+const AtenEntry* bitsandbytes_entry();
+
+// Python says what bitsandbytes calls each of its tables. These are their encodings, by that name,
+// without and with nested scales.
+void name_four_bit_format(const std::string& name, const std::string& encodings);
 
 struct AtenCall {
   Call call;

@@ -68,6 +68,16 @@ std::string reason_for(Route route, const std::string& detail) {
 LoggedShape shape_of(const AtenCall& product) {
   const Call& call = product.call;
   const Tensor &a = call.left(), &b = call.right();
+  if (call.b[0].weight) {
+    return {1,
+            a.numel() / a.size(-1),
+            b.size(1),
+            b.size(0),
+            "4bit",
+            "nt",
+            epilogue_name(call, product.outline),
+            false};
+  }
   return {.batch = call.grouped() ? call.offsets.numel()
                    : a.dim() == 3 ? a.size(0)
                                   : 1,

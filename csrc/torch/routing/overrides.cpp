@@ -103,7 +103,7 @@ Tensor invariant_linear(c10::DispatchKeySet keys, const Tensor& input, const Ten
 
 // Destroying a library takes its kernels out. Python's lock serialises the switches.
 struct Overrides {
-  std::optional<torch::Library> products;
+  std::optional<torch::Library> products, four_bit_products;
   std::map<at::DeviceType, torch::Library> linear;
 
   void add_products() {
@@ -118,6 +118,15 @@ struct Overrides {
     if (c10::Dispatcher::singleton().findSchema({"aten::_foreach_mm", ""})) {
       products->impl("_foreach_mm", torch::CppFunction::makeFromBoxedFunction<foreach_mm_kernel>());
     }
+  }
+
+  void add_four_bit_products() {
+    const AtenEntry* entry = bitsandbytes_entry();
+    if (four_bit_products || !entry) return;
+    four_bit_products.emplace(torch::Library::IMPL, "bitsandbytes", c10::DispatchKey::BackendSelect,
+                              __FILE__, __LINE__);
+    four_bit_products->impl("gemm_4bit", torch::CppFunction::makeFromBoxedFunctor(
+                                             std::make_unique<ProductKernel>(*entry)));
   }
 
   // ATen decomposes linear at the autograd key, which only inference mode gets past.
@@ -137,12 +146,14 @@ struct Overrides {
 void set_policy(Policy policy) {
   static Overrides& overrides = *new Overrides;  // Outlives the dispatcher.
   MultiplyingThreads::add_this_one();
-  if (policy.mode != Policy::Mode::kOff) overrides.add_products();
+  if (policy.mode != Policy::Mode::kOff)
+    overrides.add_products(), overrides.add_four_bit_products();
   if (policy.is_batch_invariant()) overrides.add_linear(policy.device);
   current_policy = policy;
   if (MultiplyingThreads::has_others()) return;
   if (!policy.is_batch_invariant()) overrides.linear.clear();
-  if (policy.mode == Policy::Mode::kOff) overrides.products.reset();
+  if (policy.mode == Policy::Mode::kOff)
+    overrides.products.reset(), overrides.four_bit_products.reset();
 }
 
 void start_routing(at::Device device, bool always, bool batch_invariant,
@@ -166,6 +177,7 @@ TORCH_LIBRARY_FRAGMENT(tilegemm, library) {
       "_start_routing(Device device, bool always, bool batch_invariant, str? precision, "
       "bool? measure) -> ()",
       start_routing);
+  library.def("_name_four_bit_format(str name, str encodings) -> ()", name_four_bit_format);
   library.def("_stop_routing() -> ()", [] { set_policy({}); });
 }
 

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from ..._ops.operands import as_rows, wide_type
+from ..._ops.terms import Right
 from ..arguments import FLOATING_TYPES, INDEX_TYPES, check_operands, check_shape, check_tensor
 from ..registration import apply, composite, needed
 from . import one_pass, two_pass
@@ -23,7 +24,7 @@ _REDUCTIONS = ("mean", "sum", "none")
 
 def linear_cross_entropy(
     input: Tensor,
-    linear_weight: Tensor,
+    linear_weight: Right,
     target: Tensor,
     *,
     linear_bias: Tensor | None = None,
@@ -40,7 +41,7 @@ def linear_cross_entropy(
 
     Args:
         input: `(..., H)`.
-        linear_weight: `(V, H)`.
+        linear_weight: `(V, H)`. It may be a `QuantizedWeight`.
         target: `(...)` class indices, int32 or int64. One that is out of range gives NaN.
         linear_bias: `(V,)`, of any floating type.
         weight: `(V,)` class weights, of any floating type. They get no gradient.
@@ -72,7 +73,7 @@ def linear_cross_entropy(
         raise ValueError(f"z_loss is {z_loss}, but must be finite and not negative")
     loss = _linear_cross_entropy(
         as_rows(input),
-        linear_weight,
+        linear_weight,  # type: ignore[arg-type]
         None if linear_bias is None else linear_bias.to(wide_type(dtype)),
         target.flatten().long(),
         None if weight is None else weight.to(wide_type(dtype)),

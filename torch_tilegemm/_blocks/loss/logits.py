@@ -1,5 +1,6 @@
 """The output layer's products, a chunk of tokens at a time."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -8,8 +9,10 @@ from torch import Tensor
 
 from ..._ops.call import run_into
 from ..._ops.operands import wide_type
+from ..._ops.quantized_weight import on_lines, values_of
 from ..._routing import is_batch_invariant
 from ..products import Products, products_for
+from ..registration import allocate_if
 
 # Each chunk reads and writes the weight's whole float32 gradient. This many tokens hide that.
 _CHUNK_TOKENS = 4096
@@ -47,7 +50,17 @@ def padded_count(words: int) -> int:
 def _padding(x: Tensor, weight: Tensor) -> int:
     """A padded weight is a copy, which for few tokens would outweigh their logits."""
     has_room = len(x) >= 2 * x.shape[1] or is_batch_invariant()
-    return padded_count(len(weight)) - len(weight) if has_room else 0
+    return padded_count(len(weight)) - len(weight) if has_room and isinstance(weight, Tensor) else 0
+
+
+def _cast(operand: Any, dtype: torch.dtype) -> Any:
+    return operand.to(dtype) if isinstance(operand, Tensor) else operand
+
+
+def _rows(numbers: Tensor, matrix: Tensor) -> Tensor:
+    """PyTorch gathers no float8_e8m0fnu."""
+    stored = matrix.view(torch.uint8) if matrix.itemsize == 1 else matrix
+    return stored.index_select(0, numbers).view(matrix.dtype)
 
 
 def _products(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Products:
@@ -71,7 +84,7 @@ class OutputLayer:
         self.products = _products(x, weight, dtype)
         self.words = weight.shape[0]
         self._padding = _padding(x, weight) if stores or self.products.by_vendor else 0
-        self.x, self.weight = x.to(dtype), self.padded(weight.to(dtype))
+        self.x, self.weight = x.to(dtype), self.padded(_cast(weight, dtype))
         self.bias = None if bias is None else self.padded(bias)
         self.labels, self.softcap = labels, softcap
         self.wide = wide_type(dtype)
@@ -84,7 +97,8 @@ class OutputLayer:
         return torch.cat([per_word, per_word.new_zeros(self._padding, *per_word.shape[1:])])
 
     def label_words(self) -> Tensor:
-        return self.weight.index_select(0, self.labels)
+        words = on_lines(self.weight, functools.partial(_rows, self.labels))
+        return values_of(words, self.x.dtype)
 
     def label_logits(self) -> Tensor:
         logits = self.x.new_empty(self.x.shape[0], dtype=self.wide)
@@ -131,8 +145,9 @@ class OutputLayer:
         if product is not None:
             run_into(outputs, None, None, epilogue, product, *inputs)
         else:
-            b, ends = (self.weight.T, None) if end is None else (self.weight.T[None], end.view(1))
-            self.products.run_into(outputs, self.x[tokens], b, epilogue, *inputs, ends=ends)
+            ends = None if end is None else end.view(1)
+            b = self.weight if end is None else on_lines(self.weight, lambda it: it[None])
+            self.products.run_into(outputs, self.x[tokens], b.mT, epilogue, *inputs, ends=ends)
 
     def chunks(self, whole: Tensor | None = None) -> Iterator[tuple[slice, Tensor]]:
         """Ranges of tokens, each with room for its logits: its rows of `whole`, if given."""
@@ -158,7 +173,8 @@ class OutputLayer:
         products, beta = self.products, int(tokens.start > 0)
         words = len(self.weight) if products.by_vendor else self.words
         if x_sum.numel():
-            products.multiply_into(x_sum[tokens], gradient[:, :words], self.weight[:words])
+            weight = self.weight if words == len(self.weight) else self.weight[:words]
+            products.multiply_into(x_sum[tokens], gradient[:, :words], weight)
         if weight_sum.numel():
             x = self.x[tokens] if scales is None else scaled(self.x[tokens], scales, self.x.dtype)
             products.multiply_into(weight_sum[:words], gradient.T[:words], x, beta, True)
@@ -187,11 +203,11 @@ def gradients_from_all(
     products, gradient = _products(x, weight, gradient.dtype), gradient[:, : len(weight)]
 
     def product(like: Tensor, a: Tensor, b: Tensor, over_tokens: bool) -> Tensor:
-        result = like.new_empty(like.shape if needs[over_tokens] else 0)
+        result = allocate_if(needs[over_tokens], like, like.shape)
         if result.numel() and seed is None:
-            products.multiply_into(result, a, b.to(a.dtype), 0, over_tokens)
+            products.multiply_into(result, a, _cast(b, a.dtype), 0, over_tokens)
         elif result.numel() and seed is not None:
-            products.scaled_into(result, a, b.to(a.dtype), seed, over_tokens)
+            products.scaled_into(result, a, _cast(b, a.dtype), seed, over_tokens)
         return result
 
     return product(x, gradient, weight, False), product(weight, gradient.T, x, True)

@@ -20,7 +20,7 @@ from ..._ops.binding import ops
 from ..._ops.call import run_into
 from ..._ops.operands import wide_type
 from ..._routing import is_batch_invariant
-from ..registration import allocate_if, only_needed, opaque, refuse_second_derivative
+from ..registration import allocate_if, only_needed, opaque, refuse_second_derivative, save, saved
 from .logits import OutputLayer, gradients_from_all, row_length, scaled, sizes_of, through_cap
 
 # Leaves half of float32's exponents for the operands that a sum, or its inverse, will multiply.
@@ -34,14 +34,14 @@ class SummedLoss(torch.autograd.Function):
         arguments += (ctx.needs_input_grad[:3],)
         _, kept, bias_sum, total = _loss_and_gradients(*arguments)
         if _defers(x, weight, ctx.dtype, arguments[-1]) is False:  # Only shapes and types count.
-            x, weight = (it.new_empty(()).expand(it.shape) for it in (x, weight))
-        ctx.save_for_backward(kept, x, weight, bias_sum)
+            x, weight = (allocate_if(True, it, ()).expand(it.shape) for it in (x, weight))
+        save(ctx, kept, x, weight, bias_sum)
         return total
 
     @staticmethod
     def backward(ctx: Any, seed: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative("linear_cross_entropy")
-        (kept, x, weight, bias_sum), needs = ctx.saved_tensors, ctx.needs_input_grad[:3]
+        (kept, x, weight, bias_sum), needs = saved(ctx), ctx.needs_input_grad[:3]
         gradients = _seeded_gradients(x, weight, kept, seed, ctx.dtype, needs)
         return (
             *only_needed(gradients, needs[:2]),

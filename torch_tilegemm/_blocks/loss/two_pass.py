@@ -8,7 +8,15 @@ import torch
 from torch import Tensor
 
 from ..._ops.operands import wide_type
-from ..registration import allocate_if, apply, only_needed, opaque, refuse_second_derivative
+from ..registration import (
+    allocate_if,
+    apply,
+    only_needed,
+    opaque,
+    refuse_second_derivative,
+    save,
+    saved,
+)
 from .logits import OutputLayer, gradients_from_all, padded_count, row_length, sizes_of, through_cap
 
 
@@ -39,13 +47,13 @@ class _Statistics(torch.autograd.Function):
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
         *tensors, ctx.dtype, ctx.softcap, class_weights, ctx.smooths = arguments
         statistics = _logit_statistics(*arguments)
-        ctx.save_for_backward(*tensors, class_weights, statistics[1])
+        save(ctx, *tensors, class_weights, statistics[1])
         return statistics
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative("linear_cross_entropy")
-        *tensors, class_weights, others = ctx.saved_tensors
+        *tensors, class_weights, others = saved(ctx)
         needs = ctx.needs_input_grad[:3]
         arguments = (*tensors, ctx.dtype, ctx.softcap, class_weights, ctx.smooths)
         arguments += (others, gradients, needs)
@@ -138,4 +146,7 @@ def _logit_statistics_backward(
     del layer, stored, weights
     if whole is not None:
         return *gradients_from_all(whole, x, weight, None, needs), of_bias
-    return of_x, of_weight[: len(weight)].to(weight.dtype), of_bias
+    of_weight = (
+        of_weight[: len(weight)].to(weight.dtype) if needs[1] else allocate_if(False, weight, ())
+    )
+    return of_x, of_weight, of_bias

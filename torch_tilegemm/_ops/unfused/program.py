@@ -1,6 +1,8 @@
 """A program, op by op after our products."""
 
+import functools
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +13,7 @@ from ..._program.evaluate import evaluate
 from ..._program.graph import Graph, Node, Result, dtype_of
 from ..binding import choices, ops
 from ..scales import times_block_scales
+from ..terms import in_terms
 
 _NEUTRAL = {"sum": 0, "mean": math.nan, "amax": -math.inf, "amin": math.inf, "logsumexp": -math.inf}
 
@@ -57,19 +60,26 @@ def run_program(
     precision: str | None,
     batch_invariant: bool,
 ) -> list[Tensor]:
-    """`operands` are `a` and each `b`. Its results can be differentiated."""
-    options = {"out_dtype": dtype_of(graph.arithmetic), **choices(precision, batch_invariant)}
-    scales = [*block_scales, None, None, None]
+    """`operands` are `a` and each `b`, term by term. Its results can be differentiated."""
+    scales, terms = [*block_scales, None, None, None], in_terms(operands, graph.products)
+    deepest = max(range(len(terms)), key=lambda it: terms[it].a.shape[-1], default=0)
 
-    def product(index: int) -> Any:
-        a, b, a_scale, b_scale = operands[0], operands[index], scales[0], scales[index]
+    def product(index: int, slot: int) -> Any:
+        a, b = terms[index].a, terms[index].b[slot]
+        a_scale, b_scale = (None, None) if index else (scales[0], scales[1 + slot])
+        stays_wide = precision == "float8" and index != deepest
+        options = choices(None if stays_wide else precision, batch_invariant)
+        options["out_dtype"] = dtype_of(graph.arithmetic)
         if offsets is None:
             return ops.gemm(a, b, a_scale=a_scale, b_scale=b_scale, **options)
         if a_scale is not None or b_scale is not None:  # `grouped_gemm` takes none.
             a, b = times_block_scales(a.float(), a_scale), times_block_scales(b.float(), b_scale)
         return ops.grouped_gemm(a, b, offsets, **options)
 
-    products = [*map(product, range(1, len(operands)))]
+    products = [
+        functools.reduce(operator.add, [product(index, slot) for index in range(len(terms))])
+        for slot in range(graph.products)
+    ]
     shaped = products or [x for x in inputs if offsets is None or x.dim() < 3]
     like = torch.broadcast_tensors(*shaped)[0]
     groups = None if offsets is None else Groups(offsets, like.shape[0])

@@ -2,6 +2,7 @@
 
 from ..tile import Tile
 from .amd import MfmaTile, WmmaTile
+from .decoding import DecodingTile
 from .fma import FmaTile
 from .mma import MmaTile
 from .small import SmallTile
@@ -13,6 +14,7 @@ _CLASSES: tuple[type[Tile], ...] = (
     SmallTile,
     MmaTile,
     UnalignedTile,
+    DecodingTile,
     WgmmaTile,
     MfmaTile,
     WmmaTile,

@@ -21,6 +21,8 @@ _SLAB_BYTES = 16 * _SLAB_LINE_BYTES
 _CONTROL_BYTES = 768  # Tasks and barriers.
 _VECTOR_ENTRIES = 256  # Twice as many still fit the registers of the warp that stages them.
 _FEWEST_PROGRAM_STAGES = 4
+_BLOCK_REGISTERS = 512  # For each thread of one warpgroup.
+_PRODUCER_REGISTERS, _DECODER_REGISTERS = 40, 56  # In a tile that decodes.
 _RESERVED_BYTES = 1024  # What CUDA keeps of each block's shared memory.
 _PTX_TYPES = {
     "float16": "f16",
@@ -36,7 +38,7 @@ _PTX_TYPES = {
 class WgmmaTile(Tile):
     family = "wgmma"
     header = "cuda/wgmma/kernel.h"
-    keys = ("wave", "stages", "schedule", "unaligned", "math", "blocks_per_sm")
+    keys = ("wave", "stages", "schedule", "unaligned", "math", "blocks_per_sm", "decoders")
     allowed_types = tuple(_PTX_TYPES)
     merit = 3
     persistent = True
@@ -55,6 +57,7 @@ class WgmmaTile(Tile):
             "unaligned": read_choice(entry, "unaligned", ("pack", "realign")),
             "math": read_choice(entry, "math", ("native", "tf32", "split")),
             "blocks_per_sm": read_integer(entry, "blocks_per_sm", 1, 2),
+            "decoders": read_integer(entry, "decoders", 0, 3),
         }
 
     def check(self) -> None:
@@ -90,6 +93,18 @@ class WgmmaTile(Tile):
             not self.realigns or (self.element_bytes == 2 and k == 64),
             "`unaligned: realign` needs 16-bit types and a block whose k is 64",
         )
+        if self.decoders:
+            require(
+                (n, k, self.element_bytes, self.blocks_per_sm) == (_WARPGROUP, 64, 2, 1)
+                and not self.realigns,
+                "`decoders` need 16-bit types, a block whose n is 128 and k 64, and a "
+                "multiprocessor to themselves, and can't realign",
+            )
+            require(
+                self.consumers + self.decoders <= 4,
+                "consumers and decoders may be four warpgroups at most: wgmma needs 90 registers",
+            )
+            require(self.stages % self.decoders == 0, "the decoders must share the stages evenly")
         require(
             self._holds_sums,
             "the stages must hold the block's sums, for a cluster to add them up: add stages",
@@ -107,6 +122,10 @@ class WgmmaTile(Tile):
         return "launch_wgmma"
 
     @property
+    def kind(self) -> tuple[object, ...]:
+        return *super().kind, bool(self.decoders)
+
+    @property
     def mixes_float8(self) -> bool:
         return True
 
@@ -122,6 +141,10 @@ class WgmmaTile(Tile):
         return self.takes_block_scales and self.block[1] == 128 and self.fused_products > 0
 
     @property
+    def takes_wide_terms(self) -> bool:
+        return self.takes_block_scales
+
+    @property
     def reads_a_itself(self) -> bool:
         """For tf32, only where a second consumer has the tensor cores meanwhile."""
         takes_turns = (*self.block[::2], self.wave[0]) == (128, 32, _INSTRUCTION_M)
@@ -130,8 +153,8 @@ class WgmmaTile(Tile):
     @property
     def fused_products(self) -> int:
         """Programs take whole subtiles of 64 columns, and need registers beside the sums."""
-        n = self.block[1]
-        if self.math == "split" or self.realigns or n % 64 or self._registers - self._sums < 96:
+        n, spare = self.block[1], self._registers - self._sums
+        if self.math == "split" or self.realigns or n % 64 or spare < (80 if self.decoders else 96):
             return 0
         return 1 if n % 128 else 2
 
@@ -180,7 +203,7 @@ class WgmmaTile(Tile):
 
     @property
     def threads(self) -> int:
-        return (self.consumers + 1) * _WARPGROUP
+        return (self.consumers + 1 + self.decoders) * _WARPGROUP
 
     @property
     def shared_bytes(self) -> int:
@@ -223,6 +246,11 @@ class WgmmaTile(Tile):
 
     @property
     def _registers(self) -> int:
+        if self.decoders:  # Registers are dealt out, and traded, in eights.
+            groups = self.threads // _WARPGROUP
+            others = _PRODUCER_REGISTERS + self.decoders * _DECODER_REGISTERS
+            left = _BLOCK_REGISTERS // groups // 8 * 8 * groups - others
+            return min(232, left // self.consumers // 8 * 8)
         of_one, of_three = 256 if self.blocks_per_sm == 1 else 200, 160 if self._promotes else 152
         return {1: of_one, 2: 232, 3: of_three}[self.consumers]
 
@@ -263,6 +291,8 @@ class WgmmaTile(Tile):
         return [(name, name) for name in self.types]
 
     def members(self) -> list[str]:
+        is_wide = self.tail is not None and ELEMENTS[self.tail].size > self._stored_bytes
+        wide_forms = [(self.tail, self.tail)] if self.tail and is_wide else []
         form = "".join(
             f"a == DType::{ELEMENTS[a].enumerator} && b == DType::{ELEMENTS[b].enumerator}"
             f" ? {index} : "
@@ -274,6 +304,7 @@ class WgmmaTile(Tile):
             *constants(kElementBytes=self._stored_bytes, kStoredN=self._stored_n),
             *constants(kSlabBuffers=self._slab_buffers, kTakesBlockScales=self.takes_block_scales),
             *constants(kForms=len(self._forms), kRealigns=self.realigns),
+            *constants(kDecoders=self.decoders, kRegisters=self._registers, kHasWideTerms=is_wide),
             "static TILEGEMM_DEVICE int form_of(DType a, DType b) {",
             f"  return {form}{len(self._forms) - 1};",
             "}",
@@ -282,7 +313,7 @@ class WgmmaTile(Tile):
             *(
                 f"  if constexpr (kForm == {index} && sizeof(a) {'>' if held else '=='} 8) "
                 + self._instruction(*types, a_in_registers=held)
-                for index, types in enumerate(self._forms)
+                for index, types in enumerate(self._forms + wide_forms)
                 for held in {"split": [True], "tf32": [False, True]}.get(self.math, [False])
             ),
             "}",
@@ -291,10 +322,10 @@ class WgmmaTile(Tile):
     def _instruction(self, a: str, b: str, a_in_registers: bool) -> str:
         """The inline assembly for d = a * b, or d += a * b."""
         n = self.wave[1]
-        count = n // 2
+        count, size = n // 2, ELEMENTS[a].size
         sums, constraint = ("s32", "+r") if a == "int8" else ("f32", "+f")
         name = (
-            f"wgmma.mma_async.sync.aligned.m64n{n}k{_INSTRUCTION_K_BYTES // self._stored_bytes}"
+            f"wgmma.mma_async.sync.aligned.m64n{n}k{_INSTRUCTION_K_BYTES // size}"
             f".{sums}.{_PTX_TYPES[a]}.{_PTX_TYPES[b]}"
         )
         # The inputs follow the sums: b, whether to accumulate, the transposes, and a.
@@ -302,11 +333,11 @@ class WgmmaTile(Tile):
         if a_in_registers:  # Then it can't be transposed.
             a_inputs = [f'"r"(a[{index}])' for index in range(4)]
             operands = [f"{{{', '.join(a_at)}}}", b_at, "p, 1, 1"]
-            operands += [] if self.k_major_only else [transpose_b]
+            operands += [transpose_b] if size == 2 else []
         else:
             a_inputs = ['"l"(a)']
             operands = [a_at[0], b_at, "p" if a == "int8" else "p, 1, 1"]
-            operands += [] if self.k_major_only else [transpose_a, transpose_b]
+            operands += [transpose_a, transpose_b] if size == 2 else []
         registers = ", ".join(f"%{index}" for index in range(count))
         outputs = ", ".join(f'"{constraint}"(d[{index}])' for index in range(count))
         flags = '"r"(int(accumulate)), "n"(int(kTransposeA)), "n"(int(kTransposeB))'

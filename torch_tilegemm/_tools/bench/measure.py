@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import torch
 
 from ..._measure import graphs, timing
+from ..._measure.power import Sustained
 from ..._measure.shape import Shape
 from ..._measure.workload import Expression, Inputs, Workload
 from ..._ops.plans import Plan, candidates
@@ -22,6 +23,7 @@ class Result:
     moved_bytes: int = 0  # The least that the product must read and write.
     peers: dict[str, float] = field(default_factory=dict)
     max_autotune_seconds: float | None = None
+    sustained: dict[str, Sustained] = field(default_factory=dict)  # Of ours and the peers.
     error: str = ""
 
     @property
@@ -44,7 +46,11 @@ class Sweep:
 
 
 def measure(
-    workload: Workload, budget: float, tile: str | None = None, max_autotune: bool = False
+    workload: Workload,
+    budget: float,
+    tile: str | None = None,
+    max_autotune: bool = False,
+    sustained: bool = False,
 ) -> Result:
     result = Result(workload.shape)
     try:
@@ -64,7 +70,11 @@ def measure(
             contenders = {_OURS: ours, **peers}
             if max_autotune:
                 contenders[_COMPILED] = _compile(workload, peers, copies[0])
-            result.peers = graphs.median_seconds(contenders, copies, budget)
+            if sustained:
+                result.sustained = graphs.median_sustained(contenders, copies)
+                result.peers = {name: it.seconds for name, it in result.sustained.items()}
+            else:
+                result.peers = graphs.median_seconds(contenders, copies, budget)
     except RuntimeError as error:  # A forced tile that can't run the shape, or no memory for it.
         result.error = str(error).splitlines()[0]
         return result

@@ -43,17 +43,36 @@ def _causal(
     )
 
 
-def lora(batch: int, length: int, **config: Any) -> Job:
+def lora(
+    batch: int, length: int, rank: int = 16, dropout: float = 0, bits: int = 16, **config: Any
+) -> Job:
     import peft
 
     job = _causal(batch, length, prompt=length // 2, **config)
+    if bits == 4:
+        round_to_four_bits(job.model)
     # By default one factor of each adapter is zero, which leaves the other no gradient to compare.
-    adapters = peft.LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False)
+    adapters = peft.LoraConfig(
+        r=rank, lora_dropout=dropout, target_modules="all-linear", init_lora_weights=False
+    )
     for parameter in peft.inject_adapter_in_model(adapters, job.model).parameters():
         if parameter.requires_grad:
             parameter.data = parameter.data.float()
     job.model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
     return job._replace(autocast=True)
+
+
+def round_to_four_bits(model: Any) -> None:
+    """As transformers loads a checkpoint in NF4, with nested scales."""
+    import bitsandbytes
+
+    for name, layer in [*model.base_model.named_modules()]:
+        if isinstance(layer, torch.nn.Linear):
+            sizes, weight = (layer.in_features, layer.out_features), layer.weight.detach()
+            rounded = bitsandbytes.nn.Linear4bit(*sizes, False, weight.dtype, quant_type="nf4")
+            rounded.weight.data, rounded.bias = weight, layer.bias
+            model.base_model.set_submodule(name, rounded.to(weight.device))
+    model.is_loaded_in_4bit = True
 
 
 def _by_hand(model: Gpt | Dit, *inputs: Tensor, targets: Tensor) -> Job:
@@ -95,7 +114,7 @@ def sizes(kind: str, *numbers: int, **others: Any) -> dict[str, Any]:
 
 
 _LLAMA_1B = sizes("llama", 16, 2048, 8192, 32, 8, 128256, tie_word_embeddings=True)
-_LLAMA_8B = sizes("llama", 32, 4096, 14336, 32, 8, 128256)
+LLAMA_8B = sizes("llama", 32, 4096, 14336, 32, 8, 128256)
 _QUARTER_OF_LLAMA_8B = sizes("llama", 8, 4096, 14336, 32, 8, 32064)
 _QWEN3 = sizes("qwen3", 28, 1024, 3072, 16, 8, 151936, head_dim=128, tie_word_embeddings=True)
 _QWEN2 = sizes("qwen2", 24, 896, 4864, 14, 2, 151936, tie_word_embeddings=True)
@@ -116,7 +135,11 @@ JOBS: dict[str, Callable[[], Job]] = {
     "gpt": lambda: gpt(16, 1024, depth=12, width=768, heads=12, words=50304),
     "dit": lambda: dit(64, 256, depth=28, width=1152, heads=16),
     "vit": lambda: vit(128, "vit_base_patch16_224"),
-    "lora": lambda: lora(2, 2048, **_LLAMA_8B),
+    "lora": lambda: lora(2, 2048, **LLAMA_8B),
+    "lora-float8": lambda: JOBS["lora"]()._replace(precision="float8"),
+    "lora-dropout": lambda: lora(4, 2048, rank=8, dropout=0.05, **_LLAMA_1B),
+    "lora-qwen": lambda: lora(4, 2048, rank=64, **_QWEN3),
+    "qlora": lambda: lora(1, 2048, bits=4, **LLAMA_8B),
     "gpt2": lambda: _causal(8, 1024, torch.float32, model_type="gpt2", **_GPT2),
     "gpt2-float32": lambda: JOBS["gpt2"]()._replace(autocast=False),
     "tiny": lambda: _causal(2, 16, torch.float32, **_TINY)._replace(autocast=False),

@@ -42,6 +42,10 @@ class Table:
         )
         if result.max_autotune_seconds:
             row += f" | max-autotune {result.max_autotune_seconds * 1e6:.1f} us"
+        if (theirs := result.peers.get("bitsandbytes")) and result.peer != "bitsandbytes":
+            row += f" | bitsandbytes {theirs * 1e6:.1f} us"
+        for name, (_, megahertz, joules) in result.sustained.items():
+            row += f" | {name} {megahertz:.0f} MHz, {joules * 1e3:.1f} mJ" if joules else ""
         print(row, flush=True)
 
 
@@ -86,6 +90,8 @@ def write_json(
                 "max_autotune_seconds": result.max_autotune_seconds,
                 "ratio": result.ratio,
             }
+        if result.sustained:
+            row["sustained"] = {name: it._asdict() for name, it in result.sustained.items()}
         rows.append(row)
     document = {"format": _FORMAT, **machine, "suites": summarise(results), "host_seconds": host}
     write_atomically(path, json.dumps(document | {"shapes": rows}, indent=1).encode())

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from ..._ops.quantized_weight import QuantizedWeight
 from .program import RandomProgram
 
 T = TypeVar("T")
@@ -48,6 +49,22 @@ class View:
 
 
 @dataclass(frozen=True, repr=False)
+class Encoding:
+    """Makes a QuantizedWeight of a case's `b`, which is then its codes, and of its `second_b`."""
+
+    scales: View
+    table: tuple[int, ...]
+    high_first: bool = False
+    transposed: bool = False
+
+    __repr__ = _short_repr
+
+    def weight(self, codes: torch.Tensor, scales: torch.Tensor) -> QuantizedWeight:
+        weight = QuantizedWeight(codes, scales, self.table, high_first=self.high_first)
+        return weight.mT if self.transposed else weight
+
+
+@dataclass(frozen=True, repr=False)
 class Case:
     a: View
     b: View
@@ -72,6 +89,8 @@ class Case:
         None  # This makes it a fused_gemm, whose inputs are c and the bias.
     )
     second_b: View | None = None
+    terms: tuple[tuple[View, View], ...] = ()  # The further a and b of a fused_gemm's sum.
+    encoding: Encoding | None = None
     offsets: View | None = None  # With `ends`, this makes it a grouped_gemm.
     ends: tuple[int, ...] = ()
     # "integers" are small enough for exact sums, "special" adds a NaN and an infinity to those.
@@ -83,17 +102,33 @@ class Case:
     __repr__ = _short_repr
 
     def views(self) -> dict[str, View]:
-        return {name: view for name in TENSORS if (view := getattr(self, name))}
+        views = {name: view for name in TENSORS if (view := getattr(self, name))}
+        for index, (a, b) in enumerate(self.terms):
+            views |= {f"a{index}": a} | {f"{name}{index}": b for name in self._rights()}
+        if self.encoding:
+            views |= {f"{name}_group_scale": self.encoding.scales for name in self._rights()}
+        return views
 
     def call(self, function: Callable[..., T], tensors: Mapping[str, torch.Tensor]) -> T:
         """`function` is this case's op, its reference, or anything with their arguments."""
-        rest = dict(tensors)
+        rest: dict[str, Any] = dict(tensors)
+        for name in self._rights():
+            if self.encoding:
+                rest[name] = self.encoding.weight(rest[name], rest.pop(f"{name}_group_scale"))
         if not self.epilogue:
             return function(**rest, **self.options())
-        a, b = rest.pop("a"), rest.pop("b")
-        right = (b, rest.pop("second_b")) if self.second_b else b
+
+        def operand(name: str) -> Any:
+            first, tail = rest.pop(name), [rest.pop(f"{name}{i}") for i in range(len(self.terms))]
+            return (first, *tail) if tail else first
+
+        a, *rights = map(operand, ["a", *self._rights()])
         inputs = [rest.pop(name) for name in ("c", "bias") if name in rest]
-        return function(a, right, self.epilogue, *inputs, **rest, **self.options())
+        b = tuple(rights) if self.second_b else rights[0]
+        return function(a, b, self.epilogue, *inputs, **rest, **self.options())
+
+    def _rights(self) -> list[str]:
+        return ["b", "second_b"] if self.second_b else ["b"]
 
     def options(self) -> dict[str, Any]:
         """The arguments that are not tensors, for the op that this is a call of."""

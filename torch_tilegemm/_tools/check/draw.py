@@ -1,6 +1,5 @@
 """Draws cases from any source of choices: `random.choice` in `check`, Hypothesis in the tests."""
 
-import contextlib
 import dataclasses
 import itertools
 from collections.abc import Sequence
@@ -8,9 +7,10 @@ from typing import Any
 
 import torch
 
-from ..._ops.plans import Plan, Tile, explain
+from ..._ops.plans import Tile
 from .case import Case, View
 from .choices import FLOAT8, OPERANDS, REAL, SCALE_BLOCK, Draw, Pick, usual_result
+from .forcing import forced, with_plan, with_tile
 from .program import ENDINGS, STEPS, RandomProgram
 
 # Stands in where no tile is forced: for the planner's own choice, and for the CPU's ATen path.
@@ -26,7 +26,7 @@ def draw_case(pick: Pick, tile: Tile, device: torch.device, large: bool = False)
     dtype = pick(tile.dtypes)
     if not dtype.is_complex and draw.one_in(2):
         case = _layer_case(draw, dtype, tile, large and draw.one_in(10))
-        return _with_plan(draw, case, tile, device) if tile.name else case
+        return with_plan(draw, case, tile, device) if tile.name else case
     a_type, b_type = draw.operand_types(dtype)
     takes_parts = dtype in (torch.float32, torch.float64) and tile.family not in ("", "small")
     if takes_parts and "tf32" not in tile.name and draw.one_in(6):
@@ -70,7 +70,7 @@ def draw_case(pick: Pick, tile: Tile, device: torch.device, large: bool = False)
         bool(fields.get("activation")) and "in_place" not in fields and draw.one_in(3)
     )
     case = Case(**fields, guarded=not draw.one_in(4), seed=pick(range(1 << 16)))
-    return _with_plan(draw, case, tile, device) if tile.name else case
+    return with_plan(draw, case, tile, device) if tile.name else case
 
 
 def _layer_case(draw: Draw, dtype: torch.dtype, tile: Tile, large: bool) -> Case:
@@ -104,7 +104,11 @@ def draw_program_case(
     draw = Draw(pick)
     tile = pick([tile for tile in tiles if not tile.dtypes[0].is_complex] or [ANY_TILE])
     dtype = pick([dtype for dtype in tile.dtypes if not dtype.is_complex])
-    large = large and draw.one_in(4)
+    return with_tile(draw, program_case(draw, tile, dtype, large), tile, device)
+
+
+def program_case(draw: Draw, tile: Tile, dtype: torch.dtype, large: bool) -> Case:
+    pick, large = draw.pick, large and draw.one_in(4)
     m, n = draw.extent(tile.block_m, large), draw.extent(tile.block_n, large)
     n, k = -(-n // 8) * 8 if draw.one_in(2) else n, draw.depth(tile.block_k, large)
     fields: dict[str, Any] = {}
@@ -123,7 +127,7 @@ def draw_program_case(
         fields |= draw.block_scales((*a_batch, m, k), b.size)
     steps = tuple(pick(list(STEPS)) for _ in range(pick([1, 3, 4])))
     endings = tuple(pick([*ENDINGS[:1] * 5, *ENDINGS]) for _ in range(pick([1, 2, 2, 3, 4])))
-    case = Case(
+    return Case(
         draw.view(dtype, (*a_batch, m, k)),
         b,
         **fields,
@@ -131,8 +135,6 @@ def draw_program_case(
         guarded=not draw.one_in(4),
         seed=pick(range(1 << 16)),
     )
-    plans = [f"{tile.name}/split={pick([1, 1, 1, 3])}", tile.name] if tile.name else []
-    return _forced(case, [*plans, None], device)
 
 
 def draw_scaled_case(
@@ -158,7 +160,7 @@ def draw_scaled_case(
         fields |= {"bias": draw.view(result, (n,)), "alpha": pick([1, -2])}
     case = Case(a, b, **fields, guarded=not draw.one_in(4), seed=pick(range(1 << 16)))
     plan = f"{tile.name}{pick(['', '', '/swap'])}/split={pick([1, 1, 1, 3])}"
-    return _forced(case, [plan, tile.name, None] if tile.name else [None], device)
+    return forced(case, [plan, tile.name, None] if tile.name else [None], device)
 
 
 def draw_grouped_case(pick: Pick, large: bool = False) -> Case:
@@ -197,48 +199,3 @@ def _transposed(view: View, conjugates: bool) -> View:
     size, stride = ((*it[:-2], it[-1], it[-2]) for it in (view.size, view.stride))
     conjugated = view.conjugated != conjugates
     return dataclasses.replace(view, size=size, stride=stride, conjugated=conjugated)
-
-
-def _with_plan(draw: Draw, case: Case, tile: Tile, device: torch.device) -> Case:
-    """Forces the tile, mostly with choices that the cost model would not make at these sizes."""
-    plan = tile.name + draw.pick(["", "/swap"])
-    splits = draw.pick([1] * 5 + [2, 3, 4, 7])
-    plans = [f"{plan}/split={splits}", tile.name]
-    if tile.family == "wgmma":
-        sides = draw.pick(["1x1"] * 4 + ["2x1", "1x2"] * 2 + ["2x2", "4x1", "1x4", "2x4", "4x2"])
-        plans.insert(0, f"{plans[0]}/cluster={sides}x{draw.pick([1, splits])}")
-        if draw.one_in(8):
-            plans[0] = f"{plan}/split={splits}/placed"
-    if draw.one_in(4):
-        plans = [tile.name]
-    try:
-        return _forced(case, plans, device)
-    except RuntimeError as refusal:
-        raise RuntimeError(f"{tile.name} refuses a call of one of its types: {case}") from refusal
-
-
-def _forced(case: Case, plans: Sequence[str | None], device: torch.device) -> Case:
-    """The case with the first of the plans that can run it."""
-    choices = itertools.product(plans, [case.precision, "tf32"])
-    *attempts, last = (dataclasses.replace(case, tile=x, precision=y) for x, y in choices)
-    for attempt in attempts:
-        with contextlib.suppress(RuntimeError):
-            plan_of(attempt, device)
-            return attempt
-    plan_of(last, device)
-    return last
-
-
-def plan_of(case: Case, device: torch.device) -> Plan:
-    def explain_fused(
-        a: Any, b: Any, epilogue: RandomProgram, *inputs: Any, **options: Any
-    ) -> Plan:
-        return explain(a, b, epilogue=epilogue, inputs=inputs, **options)
-
-    views = case.views() | ({"offsets": case.offsets} if case.offsets else {})
-    # Not torch.empty: `explain` resolves a negated scale, and initcheck would report that read.
-    tensors = {
-        name: view.of(torch.zeros(view.offset + view.span, dtype=view.dtype, device=device))
-        for name, view in views.items()
-    }
-    return case.call(explain_fused if case.epilogue else explain, tensors)

@@ -183,6 +183,8 @@ def _values(
     source: dict[str, Any] = {"generator": generator, "device": generator.device}
 
     def draw() -> Tensor:
+        if dtype == torch.uint8:
+            return torch.randint(256, size, **source).float()
         if case.data == "normal" and dtype in (torch.int8, torch.int32):
             return torch.randint(-128, 128, size, **source).float()
         if case.data == "normal":

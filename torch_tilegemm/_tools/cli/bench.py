@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from ..._measure.workload import Workload
+from ..._measure.compound import workload_of
 from ..bench import blocks, contenders, measure, models, report
 from ..bench.model_jobs import JOBS
 from . import _options
@@ -24,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--tile", help="force a tile, or a plan as `explain` prints it")
     add("--batch-invariant", action="store_true")
     add("--seconds", type=_options.seconds, default=0.06, help="of timing per shape (%(default)s)")
+    add("--sustained", action="store_true", help="turns of a second each, at the power limit")
     add("--max-autotune", action="store_true", help="also time torch.compile's best; slow")
     add("--host", action="store_true", help="time what a call costs the host, beside torch.mm")
     add("--profile", action="store_true", help="for blocks and models: list the kernels' times")
@@ -45,6 +46,8 @@ def run(args: argparse.Namespace) -> int:
     if not args.shapes and not args.host:
         args.shapes = ["all"] if device.type == "cuda" else ["256x256x256"]
     shapes = _options.chosen_shapes(args)
+    if args.sustained and device.type != "cuda":
+        raise ValueError("--sustained needs a GPU")
     if args.plot and args.plot.suffix.lower() not in {".png", ".svg", ".pdf"}:
         raise ValueError(f"--plot is '{args.plot}', but must end in .png, .svg or .pdf")
     if args.plot and not importlib.util.find_spec("matplotlib"):
@@ -55,8 +58,9 @@ def run(args: argparse.Namespace) -> int:
     table, results = report.Table(labels), []
     for label, shape in zip(labels, shapes, strict=True):
         options = {"precision": args.precision, "batch_invariant": args.batch_invariant}
-        workload = Workload(shape, device, **options)
-        results.append(measure.measure(workload, args.seconds, args.tile, args.max_autotune))
+        workload = workload_of(shape, device, **options)
+        settings = args.seconds, args.tile, args.max_autotune, args.sustained
+        results.append(measure.measure(workload, *settings))
         table.print(label, results[-1])
     if len(results) > 1:
         report.print_summary(results)
@@ -97,7 +101,7 @@ def _run_models(args: argparse.Namespace, device: torch.device) -> int:
 
 
 def _refuse_options_of_shapes(args: argparse.Namespace, suite: str, *others: str) -> None:
-    for option in ("tile", "batch_invariant", "max_autotune", "host", "plot", *others):
+    for option in ("tile", "batch_invariant", "max_autotune", "sustained", "host", "plot", *others):
         if getattr(args, option):
             raise ValueError(f"{suite} take no --{option.replace('_', '-')}")
 

@@ -19,7 +19,10 @@ from ..check.verify import reproduction
 from . import _options
 
 # What is tried beside the tiles, and how many cases one call counts for: some compile a kernel.
-OTHER_SUBJECTS = {"planner": 1, "grouped": 1, "block-scales": 1, "programs": 10, "blocks": 10}
+OTHER_SUBJECTS = {
+    **dict.fromkeys(["planner", "grouped", "block-scales", "4-bit"], 1),
+    **dict.fromkeys(["programs", "sums", "4-bit-programs", "blocks"], 10),
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     device = _options.device(args)
     seed = random.randrange(10**6) if args.seed is None else args.seed
-    subjects = _subjects(tiles(device), args.tiles)
+    subjects = _subjects(tiles(device, decoding=True), args.tiles)
     where = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU, on ATen"
     print(f"Checking on {where}, with --seed {seed}", flush=True)
     large = device.type == "cuda" and not args.small
@@ -75,8 +78,14 @@ def _draw(
             return check.draw_scaled_case(pick, tiles(device), device, large)
         case "programs":
             return check.draw_program_case(pick, tiles(device), device, large)
+        case "sums":
+            return check.draw_sum_case(pick, tiles(device, decoding=True), device, large)
+        case "4-bit-programs":
+            return check.draw_four_bit_program_case(pick, tiles(device, True), device, large)
         case "blocks":
             return check.draw_block_case(pick, large)
+    if name == "4-bit" or tile.decodes:
+        return check.draw_four_bit_case(pick, tile, device, large)
     return check.draw_case(pick, tile, device, large)
 
 

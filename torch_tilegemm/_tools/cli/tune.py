@@ -9,7 +9,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from ... import _library, _tuning
-from ..._measure.workload import Workload
+from ..._measure.compound import workload_of
 from ..._paths import write_atomically
 from ..bench import measure
 from . import _options
@@ -43,7 +43,7 @@ def run(args: argparse.Namespace) -> int:
     for label, shape in tqdm(distinct.items(), desc="tuning", unit="shape", disable=None):
         try:
             sweep = measure.sweep(
-                Workload(shape, device, precision=args.precision), args.seconds, args.plans
+                workload_of(shape, device, precision=args.precision), args.seconds, args.plans
             )
         except RuntimeError as error:
             tqdm.write(f"{label}: FAILED: {str(error).splitlines()[0]}")

@@ -1,0 +1,309 @@
+// The GEMM kernel for a few rows times a 4-bit weight, on sm_80 and later. Memory is its limit.
+//
+// The weight is mma.sync's first operand, which has 16 lines, and the rows of a are its second,
+// which has 8. Codes reach the registers as they are stored, and a table in shared memory turns
+// each byte into two values. A lane thus gets eight neighbours along K where the instruction
+// expects others. A sum does not care, so it reads a in that order too.
+//
+// The table is not scaled: each piece of K, which lies within a group, is summed apart and then
+// scaled in float32. Waves share a stage along N and along K, and add up at the end.
+#pragma once
+
+#include "cuda/arch/ldmatrix.h"
+#include "cuda/arch/mma.h"
+#include "kernels/chunk.h"
+#include "kernels/encoding.h"
+#include "kernels/pipeline.h"
+#include "kernels/staging.h"
+
+namespace tilegemm::detail {
+
+template <class Config, class Program>
+struct DecodingKernel {
+  using Params = DecodingLaunch;
+  static constexpr bool kOnTarget = Config::kOnTarget;
+  static constexpr bool kAwaitsPriorKernel = true;
+  static constexpr int kThreads = Config::kThreads;
+  static constexpr int kMinBlocks = Config::kBlocksPerSm;
+  static constexpr int kSharedBytes = Config::kSharedBytes;
+  static constexpr int kBlockM = Config::kBlockM;
+  static constexpr int kBlockN = Config::kBlockN;
+  static constexpr int kBlockK = Config::kBlockK;
+  static constexpr int kStages = Config::kStages;
+  static constexpr int kWaveN = Config::kWaveN, kWavesN = kBlockN / kWaveN;
+  static constexpr int kWaveK = Config::kWaveK, kWavesK = kBlockK / kWaveK;
+
+  static constexpr int kChunkCodes = 2 * sizeof(Chunk);
+  static constexpr int kStepK = 2 * kChunkCodes;  // Of one ldmatrix.
+  static constexpr int kSlabs = kWaveN / 16, kOctets = kBlockM / 8;
+  using Sums = Array<float, 4>[kSlabs][kOctets];
+
+  // The padding puts the lines that are read together in other banks.
+  struct Stage {
+    Chunk codes[kBlockN][kBlockK / kChunkCodes + 1];
+    Chunk a[kBlockM][kBlockK / 8 + 4];
+  };
+  struct Shared {
+    uint32_t pairs[kCodes * kCodes][arch::kWaveSize];  // Each lane has a copy, in its own bank.
+    float scales[2][kBlockK / kChunkCodes][kBlockN + 8];
+    Stage stages[kStages];
+  };
+  using Partials = SharedTile<float, RowMajor<kBlockM, kBlockN, kBlockN + 4>>[kWavesK];
+  static_assert(sizeof(Shared) <= kSharedBytes && sizeof(Partials) <= kSharedBytes);
+
+  static TILEGEMM_DEVICE void run(const DecodingLaunch& params) {
+    const Launch& launch = params.launch;
+    WorkItem item;
+    if (!find_item<Config>(launch, item)) return;
+
+    Sums sums = {};
+    with_listed_type<Config::kTypes>(launch.a.type, [&](auto tag) TILEGEMM_INLINE_LAMBDA {
+      using T = typename decltype(tag)::Type;
+      params.scales.group_bits == kLeastGroupBits ? main_loop<T, kChunkCodes>(params, item, sums)
+                                                  : main_loop<T, kStepK>(params, item, sums);
+    });
+    finish(launch, item, sums);
+  }
+
+  template <class T, int kPiece>
+  static TILEGEMM_DEVICE void main_loop(const DecodingLaunch& params, const WorkItem& item,
+                                        Sums& sums) {
+    const Matrix &a = params.launch.a, &b = params.launch.b;
+    Shared& shared = *reinterpret_cast<Shared*>(arch::shared_memory());
+    const int depth = item.k_end - item.k_begin;
+    Lines<kBlockN, kBlockK / kChunkCodes> codes(
+        origin<const char>(b, item) + item.column * b.column_stride + item.k_begin / 2,
+        b.column_stride, item.columns, depth / kChunkCodes);
+    Lines<kBlockM, kBlockK / 8> rows(
+        origin<const T>(a, item) + item.row * a.row_stride + item.k_begin, a.row_stride * sizeof(T),
+        item.rows, depth / 8);
+    Scales<kPiece> scales(params.scales, item);
+    const auto fetch = [&](Stage& stage) TILEGEMM_INLINE_LAMBDA {
+      codes.copy_next(stage.codes), rows.copy_next(stage.a);
+      arch::commit_copies();
+    };
+
+    scales.prefetch();
+    arch::wait_for_prior_kernel();
+    TILEGEMM_NO_UNROLL
+    for (int stage = 0; stage < kStages - 1; ++stage) fetch(shared.stages[stage]);
+    scales.load_next();
+    fill_pairs<T>(params.encoding, shared);
+
+    int reading = 0, vacant = kStages - 1;
+    TILEGEMM_NO_UNROLL
+    for (int step = 0; step * kBlockK < depth; ++step) {
+      scales.put(shared.scales[step % 2]);
+      scales.load_next();
+      arch::wait_for_copies<kStages - 2>();
+      arch::sync_block();
+      fetch(shared.stages[vacant]);
+      multiply<T, kPiece>(shared, shared.stages[reading], shared.scales[step % 2], sums);
+      vacant = reading;
+      reading = reading == kStages - 1 ? 0 : reading + 1;
+    }
+    arch::wait_for_copies<0>();
+  }
+
+  // An operand's lines on their way to the stages. What lies outside them becomes zero.
+  template <int kLines, int kChunks>
+  class Lines {
+    static constexpr int kDown = kThreads / kChunks;
+    static_assert(kThreads % kChunks == 0);
+
+   public:
+    TILEGEMM_DEVICE Lines(const void* first, int64_t pitch, int lines, int chunks)
+        : next_(static_cast<const char*>(first) + line() * pitch + chunk() * sizeof(Chunk)),
+          pitch_(pitch),
+          lines_left_(lines - line()),
+          chunks_left_(chunks - chunk()) {}
+
+    template <class Stored>
+    TILEGEMM_DEVICE void copy_next(Stored& stored) {
+      TILEGEMM_UNROLL
+      for (int down = 0; down < kLines; down += kDown) {
+        if (kLines % kDown != 0 && line() + down >= kLines) break;
+        const bool is_inside = down < lines_left_ && chunks_left_ > 0;
+        arch::copy_async<16>(&stored[line() + down][chunk()], next_ + down * pitch_,
+                             16 * is_inside);
+      }
+      next_ += kChunks * sizeof(Chunk), chunks_left_ -= kChunks;
+    }
+
+   private:
+    static TILEGEMM_DEVICE int line() { return uint32_t(arch::thread_index()) / kChunks; }
+    static TILEGEMM_DEVICE int chunk() { return uint32_t(arch::thread_index()) % kChunks; }
+
+    const char* next_;
+    const int64_t pitch_;
+    const int lines_left_;
+    int chunks_left_;
+  };
+
+  // They may have any type and strides, so they pass through the registers, a stage ahead.
+  template <int kPiece>
+  class Scales {
+    static constexpr int kPieces = kBlockK / kPiece, kDown = kThreads / kPieces;
+    static constexpr int kEach = ceil_div(kBlockN, kDown);
+
+   public:
+    TILEGEMM_DEVICE Scales(const GroupScales& scales, const WorkItem& item)
+        : scales_(scales),
+          next_(LoadedScale::address(scales, item, item.column + line(),
+                                     item.k_begin + piece() * kPiece)),
+          pitch_(scales.matrix.row_stride * size_of(scales.matrix.type)),
+          step_((kBlockK >> scales.group_bits) * scales.matrix.column_stride *
+                size_of(scales.matrix.type)),
+          lines_left_(item.columns - line()),
+          depth_left_(item.k_end - item.k_begin - piece() * kPiece) {}
+
+    // A stage is too short a time to wait for memory in. The threads of a line take turns.
+    TILEGEMM_DEVICE void prefetch() const {
+      const int stages_apart = larger<int>(1, 64 / larger<int>(1, step_));
+      TILEGEMM_NO_UNROLL
+      for (int stage = piece() * stages_apart; stage * kBlockK < depth_left_;
+           stage += kPieces * stages_apart) {
+        TILEGEMM_UNROLL
+        for (int i = 0; i < kEach; ++i) {
+          if (i * kDown < lines_left_)
+            arch::prefetch_to_l2(next_ + i * kDown * pitch_ + stage * step_);
+        }
+      }
+    }
+
+    TILEGEMM_DEVICE void load_next() {
+      TILEGEMM_UNROLL
+      for (int i = 0; i < kEach; ++i) {
+        if (i * kDown < lines_left_ && depth_left_ > 0)
+          loaded_[i].load(scales_, next_ + i * kDown * pitch_);
+      }
+      next_ += step_, depth_left_ -= kBlockK;
+    }
+
+    template <class Stored>
+    TILEGEMM_DEVICE void put(Stored& stored) const {
+      // Past the end of K, an earlier scale may be infinite.
+      const bool is_inside = depth_left_ + kBlockK > 0;
+      TILEGEMM_UNROLL
+      for (int i = 0; i < kEach; ++i) {
+        if (kBlockN % kDown != 0 && line() + i * kDown >= kBlockN) break;
+        stored[piece()][line() + i * kDown] = is_inside ? loaded_[i].value(scales_) : 0;
+      }
+    }
+
+   private:
+    static TILEGEMM_DEVICE int line() { return uint32_t(arch::thread_index()) / kPieces; }
+    static TILEGEMM_DEVICE int piece() { return uint32_t(arch::thread_index()) % kPieces; }
+
+    const GroupScales& scales_;
+    const char* next_;
+    const int64_t pitch_, step_;
+    const int lines_left_;
+    int depth_left_;
+    LoadedScale loaded_[kEach];
+  };
+
+  template <class T>
+  static TILEGEMM_DEVICE void fill_pairs(const Encoding& encoding, Shared& shared) {
+    TILEGEMM_NO_UNROLL
+    for (int byte = arch::thread_index(); byte < kCodes * kCodes; byte += kThreads) {
+      const float low = encoding.table[byte % kCodes], high = encoding.table[byte / kCodes];
+      const uint32_t pair =
+          encoding.high_first ? convert_pair<T>(high, low) : convert_pair<T>(low, high);
+      TILEGEMM_UNROLL
+      for (int i = 0; i < 8; ++i) {
+        reinterpret_cast<Chunk*>(shared.pairs[byte])[(byte + i) % 8] = {{pair, pair, pair, pair}};
+      }
+    }
+  }
+
+  struct Place {
+    int lane, first_line, first_k;
+
+    TILEGEMM_DEVICE Place() {
+      const uint32_t thread = arch::thread_index(), wave = thread / arch::kWaveSize;
+      lane = thread % arch::kWaveSize;
+      first_line = wave % kWavesN * kWaveN, first_k = wave / kWavesN * kWaveK;
+    }
+  };
+
+  template <class T, int kPiece, class StoredScales>
+  static TILEGEMM_DEVICE void multiply(const Shared& shared, const Stage& stage,
+                                       const StoredScales& scales, Sums& sums) {
+    constexpr int kChunks = kPiece / kChunkCodes;
+    const auto [lane, first_line, first_k] = Place();
+    const char* const pairs = reinterpret_cast<const char*>(shared.pairs);
+    TILEGEMM_UNROLL
+    for (int step = 0; step < kWaveK / kStepK; ++step) {
+      const int first_chunk = first_k / kChunkCodes + 2 * step;
+
+      // For each slab, chunk and instruction: the two lines' first bytes, and then their second.
+      Array<uint32_t, 4> weights[kSlabs][2][2];
+      TILEGEMM_UNROLL
+      for (int slab = 0; slab < kSlabs; ++slab) {
+        const auto words = arch::ldmatrix<4, false>(
+            &stage.codes[first_line + 16 * slab + lane % 16][first_chunk + lane / 16]);
+        TILEGEMM_UNROLL
+        for (int i = 0; i < 16; ++i) {
+          const int chunk = i / 8, byte = i / 2 % 4, line = i % 2;
+          // The byte goes straight to where it counts rows of the table: two instructions in all.
+          const uint32_t word = words[2 * chunk + line];
+          const uint32_t row = (byte == 0 ? word << 7 : word >> (8 * byte - 7)) & 0xff << 7;
+          weights[slab][chunk][byte / 2][i % 4] =
+              *reinterpret_cast<const uint32_t*>(pairs + (row | 4 * lane));
+        }
+      }
+
+      TILEGEMM_UNROLL
+      for (int i = 0; i < kOctets * (2 / kChunks); ++i) {
+        const int octet = i % kOctets, piece = i / kOctets;
+        Array<float, 4> parts[kSlabs] = {};
+        TILEGEMM_UNROLL
+        for (int chunk = piece * kChunks; chunk < (piece + 1) * kChunks; ++chunk) {
+          const Chunk row = stage.a[8 * octet + lane / 4][4 * (first_chunk + chunk) + lane % 4];
+          const auto halves = bit_cast<Array<Array<T, 4>, 2>>(row);
+          TILEGEMM_UNROLL
+          for (int j = 0; j < 2 * kSlabs; ++j) {
+            arch::mma(parts[j % kSlabs],
+                      bit_cast<Array<T, 8>>(weights[j % kSlabs][chunk][j / kSlabs]),
+                      halves[j / kSlabs]);
+          }
+        }
+        TILEGEMM_UNROLL
+        for (int j = 0; j < 4 * kSlabs; ++j) {
+          const int slab = j / 4, line = first_line + 16 * slab + j / 2 % 2 * 8 + lane / 4;
+          float& sum = sums[slab][octet][j % 4];
+          sum = multiply_add(scales[first_chunk / kChunks + piece][line], parts[slab][j % 4], sum);
+        }
+      }
+    }
+  }
+
+  static TILEGEMM_DEVICE void finish(const Launch& launch, const WorkItem& item, const Sums& sums) {
+    arch::allow_next_kernel();
+    Partials& partials = *reinterpret_cast<Partials*>(arch::shared_memory());
+    const auto [lane, first_line, first_k] = Place();
+    arch::sync_block();
+    TILEGEMM_UNROLL
+    for (int i = 0; i < 4 * kSlabs * kOctets; ++i) {
+      const int slab = i / 4 / kOctets, octet = i / 4 % kOctets;
+      partials[first_k / kWaveK].view()(8 * octet + lane % 4 * 2 + i % 2,
+                                        first_line + 16 * slab + i / 2 % 2 * 8 + lane / 4) =
+          sums[slab][octet][i % 4];
+    }
+    arch::sync_block();
+
+    using Tile = RegisterTile<float, BlockRaked<kBlockM, kBlockN, kThreads, 1>>;
+    Tile totals[1] = {};
+    TILEGEMM_UNROLL
+    for (auto& partial : partials) {
+      Tile part;
+      load(part, partial.view());
+      TILEGEMM_UNROLL
+      for (int i = 0; i < Tile::kSize; ++i) totals[0][i] += part[i];
+    }
+    finish_tile<Program, kThreads, kSharedBytes>(launch, item, totals);
+  }
+};
+
+}  // namespace tilegemm::detail
