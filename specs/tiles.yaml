@@ -418,16 +418,15 @@ tiles:
   - {name: paired_128x64x64, family: unaligned, architectures: [sm_*], types: [float16, bfloat16],
      block: [128, 64, 64], wave: [32, 32], stages: 3, blocks_per_sm: 2}
 
-  # mma.sync on a few rows and a 4-bit weight. The wider ones need an A100's shared memory.
-  - &decoding {name: decoding_16x64, family: decoding, architectures: [sm_*],
-     types: [float16, bfloat16], block: [16, 64, 256], wave: [16, 32, 64], stages: 3}
-  - {<<: *decoding, name: decoding_16x64_s5, architectures: [sm_90], stages: 6}
-  - {<<: *decoding, name: decoding_16x32, architectures: [sm_80, sm_90], block: [16, 32, 512], stages: 4}
-  - {<<: *decoding, name: decoding_16x128, architectures: [sm_80, sm_90], block: [16, 128, 256], wave: [16, 64, 64], stages: 4}
-  - {<<: *decoding, name: decoding_16x128_w16, architectures: [sm_90], block: [16, 128, 256], wave: [16, 32, 64], stages: 6}
-  - {<<: *decoding, name: decoding_8x128, architectures: [sm_90], block: [8, 128, 512], wave: [8, 64, 64], stages: 4}
-  - {<<: *decoding, name: decoding_8x32, architectures: [sm_90], block: [8, 32, 512], wave: [8, 32, 64], stages: 4, blocks_per_sm: 2}
-  - {<<: *decoding, name: decoding_32x128, architectures: [sm_90], block: [32, 128, 256], wave: [32, 32, 128], stages: 4}
+  # mma.sync on a few rows and a 4-bit weight. Two of them need an A100's shared memory.
+  - {name: decoding_8x64, family: decoding, architectures: [sm_80, sm_87, sm_90, sm_100, sm_103, sm_110],
+     types: [float16, bfloat16], block: [8, 64, 256], wave: [8, 32, 64], stages: 5, blocks_per_sm: 2}
+  - {name: decoding_16x32, family: decoding, architectures: [sm_80, sm_87, sm_90, sm_100, sm_103, sm_110],
+     types: [float16, bfloat16], block: [16, 32, 512], wave: [16, 32, 64], stages: 4}
+  - {name: decoding_16x64, family: decoding, architectures: [sm_*], types: [float16, bfloat16],
+     block: [16, 64, 256], wave: [16, 32, 128], stages: 3, blocks_per_sm: 2}
+  - {name: decoding_32x64, family: decoding, architectures: [sm_*], types: [float16, bfloat16],
+     block: [32, 64, 256], wave: [32, 32, 128], stages: 2, blocks_per_sm: 2}
 
   # TMA and wgmma: Hopper.
   - {name: wgmma_128x256, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],

@@ -9,6 +9,7 @@
 // scaled in float32. Waves share a stage along N and along K, and add up at the end.
 #pragma once
 
+#include "cuda/arch/dot.h"
 #include "cuda/arch/ldmatrix.h"
 #include "cuda/arch/mma.h"
 #include "kernels/chunk.h"
@@ -43,9 +44,11 @@ struct DecodingKernel {
     Chunk codes[kBlockN][kBlockK / kChunkCodes + 1];
     Chunk a[kBlockM][kBlockK / 8 + 4];
   };
+  static constexpr int kSpanPieces = 16;  // Scales are staged for a span of several steps.
+  using ScaleRow = float[kBlockN + 2];
   struct Shared {
     uint32_t pairs[kCodes * kCodes][arch::kWaveSize];  // Each lane has a copy, in its own bank.
-    float scales[2][kBlockK / kChunkCodes][kBlockN + 8];
+    ScaleRow scales[2 * kSpanPieces];
     Stage stages[kStages];
   };
   using Partials = SharedTile<float, RowMajor<kBlockM, kBlockN, kBlockN + 4>>[kWavesK];
@@ -83,22 +86,21 @@ struct DecodingKernel {
       arch::commit_copies();
     };
 
-    scales.prefetch();
     arch::wait_for_prior_kernel();
+    scales.load_next();
     TILEGEMM_NO_UNROLL
     for (int stage = 0; stage < kStages - 1; ++stage) fetch(shared.stages[stage]);
-    scales.load_next();
     fill_pairs<T>(params.encoding, shared);
 
     int reading = 0, vacant = kStages - 1;
     TILEGEMM_NO_UNROLL
-    for (int step = 0; step * kBlockK < depth; ++step) {
-      scales.put(shared.scales[step % 2]);
-      scales.load_next();
+    for (uint32_t step = 0; int(step * kBlockK) < depth; ++step) {
+      ScaleRow* const own = &shared.scales[step % (2 * scales.kSteps) * (kBlockK / kPiece)];
+      if (step % scales.kSteps == 0) scales.put(own), scales.load_next();
       arch::wait_for_copies<kStages - 2>();
       arch::sync_block();
       fetch(shared.stages[vacant]);
-      multiply<T, kPiece>(shared, shared.stages[reading], shared.scales[step % 2], sums);
+      multiply<T, kPiece>(shared, shared.stages[reading], own, sums);
       vacant = reading;
       reading = reading == kStages - 1 ? 0 : reading + 1;
     }
@@ -140,67 +142,47 @@ struct DecodingKernel {
     int chunks_left_;
   };
 
-  // They may have any type and strides, so they pass through the registers, a stage ahead.
+  // They may have any type and strides, so they pass through the registers, a span ahead.
   template <int kPiece>
   class Scales {
-    static constexpr int kPieces = kBlockK / kPiece, kDown = kThreads / kPieces;
-    static constexpr int kEach = ceil_div(kBlockN, kDown);
+    static constexpr int kDown = kThreads / kSpanPieces, kEach = kBlockN / kDown;
+    static constexpr int kSpanK = kSpanPieces * kPiece;
+    static_assert(kBlockN % kDown == 0);
 
    public:
+    static constexpr int kSteps = kSpanK / kBlockK;
+
     TILEGEMM_DEVICE Scales(const GroupScales& scales, const WorkItem& item)
         : scales_(scales),
-          next_(LoadedScale::address(scales, item, item.column + line(),
-                                     item.k_begin + piece() * kPiece)),
-          pitch_(scales.matrix.row_stride * size_of(scales.matrix.type)),
-          step_((kBlockK >> scales.group_bits) * scales.matrix.column_stride *
-                size_of(scales.matrix.type)),
+          next_(scale_address(scales, item, item.column + line(), item.k_begin + piece() * kPiece)),
           lines_left_(item.columns - line()),
           depth_left_(item.k_end - item.k_begin - piece() * kPiece) {}
 
-    // A stage is too short a time to wait for memory in. The threads of a line take turns.
-    TILEGEMM_DEVICE void prefetch() const {
-      const int stages_apart = larger<int>(1, 64 / larger<int>(1, step_));
-      TILEGEMM_NO_UNROLL
-      for (int stage = piece() * stages_apart; stage * kBlockK < depth_left_;
-           stage += kPieces * stages_apart) {
-        TILEGEMM_UNROLL
-        for (int i = 0; i < kEach; ++i) {
-          if (i * kDown < lines_left_)
-            arch::prefetch_to_l2(next_ + i * kDown * pitch_ + stage * step_);
-        }
-      }
-    }
-
     TILEGEMM_DEVICE void load_next() {
-      TILEGEMM_UNROLL
-      for (int i = 0; i < kEach; ++i) {
-        if (i * kDown < lines_left_ && depth_left_ > 0)
-          loaded_[i].load(scales_, next_ + i * kDown * pitch_);
-      }
-      next_ += step_, depth_left_ -= kBlockK;
+      const Matrix& matrix = scales_.matrix;
+      const int size = size_of(matrix.type);
+      loaded_.load(scales_, [&](int i) TILEGEMM_INLINE_LAMBDA {
+        const bool is_inside = i * kDown < lines_left_ && depth_left_ > 0;
+        return is_inside ? next_ + i * kDown * size * matrix.row_stride : nullptr;
+      });
+      next_ += (kSpanK >> scales_.group_bits) * size * matrix.column_stride, depth_left_ -= kSpanK;
     }
 
-    template <class Stored>
-    TILEGEMM_DEVICE void put(Stored& stored) const {
-      // Past the end of K, an earlier scale may be infinite.
-      const bool is_inside = depth_left_ + kBlockK > 0;
+    TILEGEMM_DEVICE void put(ScaleRow* stored) const {
+      const auto values = loaded_.values(scales_);
       TILEGEMM_UNROLL
-      for (int i = 0; i < kEach; ++i) {
-        if (kBlockN % kDown != 0 && line() + i * kDown >= kBlockN) break;
-        stored[piece()][line() + i * kDown] = is_inside ? loaded_[i].value(scales_) : 0;
-      }
+      for (int i = 0; i < kEach; ++i) stored[piece()][line() + i * kDown] = values[i];
     }
 
    private:
-    static TILEGEMM_DEVICE int line() { return uint32_t(arch::thread_index()) / kPieces; }
-    static TILEGEMM_DEVICE int piece() { return uint32_t(arch::thread_index()) % kPieces; }
+    static TILEGEMM_DEVICE int line() { return uint32_t(arch::thread_index()) / kSpanPieces; }
+    static TILEGEMM_DEVICE int piece() { return uint32_t(arch::thread_index()) % kSpanPieces; }
 
     const GroupScales& scales_;
     const char* next_;
-    const int64_t pitch_, step_;
     const int lines_left_;
     int depth_left_;
-    LoadedScale loaded_[kEach];
+    LoadedScales<kEach> loaded_;
   };
 
   template <class T>
@@ -227,9 +209,9 @@ struct DecodingKernel {
     }
   };
 
-  template <class T, int kPiece, class StoredScales>
+  template <class T, int kPiece>
   static TILEGEMM_DEVICE void multiply(const Shared& shared, const Stage& stage,
-                                       const StoredScales& scales, Sums& sums) {
+                                       const ScaleRow* scales, Sums& sums) {
     constexpr int kChunks = kPiece / kChunkCodes;
     const auto [lane, first_line, first_k] = Place();
     const char* const pairs = reinterpret_cast<const char*>(shared.pairs);
@@ -246,11 +228,10 @@ struct DecodingKernel {
         TILEGEMM_UNROLL
         for (int i = 0; i < 16; ++i) {
           const int chunk = i / 8, byte = i / 2 % 4, line = i % 2;
-          // The byte goes straight to where it counts rows of the table: two instructions in all.
-          const uint32_t word = words[2 * chunk + line];
-          const uint32_t row = (byte == 0 ? word << 7 : word >> (8 * byte - 7)) & 0xff << 7;
-          weights[slab][chunk][byte / 2][i % 4] =
-              *reinterpret_cast<const uint32_t*>(pairs + (row | 4 * lane));
+          // One instruction picks the byte, counts it in rows of the table, and adds the lane.
+          const uint32_t place = arch::dot_bytes(
+              words[2 * chunk + line], uint32_t{sizeof(shared.pairs[0])} << 8 * byte, 4 * lane);
+          weights[slab][chunk][byte / 2][i % 4] = *reinterpret_cast<const uint32_t*>(pairs + place);
         }
       }
 

@@ -34,50 +34,72 @@ struct GroupScales {
   Nesting nesting;
 };
 
-// A scale on its way from memory. Nothing waits for it before value(). One that is never loaded is
-// finite.
-class LoadedScale {
+// Of code `along` in a line of the item's matrix.
+template <class Item>
+TILEGEMM_DEVICE const char* scale_address(const GroupScales& scales, const Item& item, int64_t line,
+                                          int64_t along) {
+  const Matrix& matrix = scales.matrix;
+  return static_cast<const char*>(matrix.data) +
+         size_of(matrix.type) *
+             (item.outer * matrix.outer_stride + item.inner * matrix.inner_stride +
+              line * matrix.row_stride + (along >> scales.group_bits) * matrix.column_stride);
+}
+
+// Scales on their way from memory. Nothing waits for them before values(). They share the branches
+// on their type, which cost more than the loads.
+template <int kCount>
+class LoadedScales {
  public:
-  // Of code `along` in a line of the item's matrix.
-  template <class Item>
-  TILEGEMM_DEVICE static const char* address(const GroupScales& scales, const Item& item,
-                                             int64_t line, int64_t along) {
-    const Matrix& matrix = scales.matrix;
-    return static_cast<const char*>(matrix.data) +
-           size_of(matrix.type) *
-               (item.outer * matrix.outer_stride + item.inner * matrix.inner_stride +
-                line * matrix.row_stride + (along >> scales.group_bits) * matrix.column_stride);
-  }
-
-  TILEGEMM_DEVICE void load(const GroupScales& scales, const char* address) {
-    if (scales.matrix.type == DType::kFloat32) {
-      bits_ = *reinterpret_cast<const uint32_t*>(address);
-    } else if (scales.matrix.type != DType::kInt8) {
-      bits_ = *reinterpret_cast<const uint16_t*>(address);
-    } else {
-      const Nesting& nesting = scales.nesting;
-      const auto* byte = reinterpret_cast<const uint8_t*>(address);
-      bits_ = *byte;
-      if (nesting.values)
-        factor_ = nesting.factors[(byte - nesting.first_byte) >> nesting.kRunBits];
-    }
-  }
-
-  TILEGEMM_DEVICE float value(const GroupScales& scales) const {
+  // Where address(i) is null, the value is some finite one.
+  template <class Address>
+  TILEGEMM_DEVICE void load(const GroupScales& scales, Address address) {
+    const Nesting& nesting = scales.nesting;
+    const auto load_each = [&]<class Stored>(Stored) TILEGEMM_INLINE_LAMBDA {
+      TILEGEMM_UNROLL
+      for (int i = 0; i < kCount; ++i) {
+        const auto* stored = reinterpret_cast<const Stored*>(address(i));
+        bits_[i] = stored ? *stored : 0;
+        if constexpr (sizeof(Stored) == 1) {
+          const bool has_factor = stored && nesting.values;
+          factors_[i] =
+              has_factor ? nesting.factors[(stored - nesting.first_byte) >> nesting.kRunBits] : 0;
+        }
+      }
+    };
     const DType type = scales.matrix.type;
-    if (type == DType::kFloat32) return bit_cast<float>(bits_);
-    if (type == DType::kBFloat16) return convert<float>(BFloat16{uint16_t(bits_)});
-    if (type == DType::kFloat16) return convert<float>(Half{uint16_t(bits_)});
+    type == DType::kFloat32 ? load_each(uint32_t{})
+    : type == DType::kInt8  ? load_each(uint8_t{})
+                            : load_each(uint16_t{});
+  }
+
+  TILEGEMM_DEVICE Array<float, kCount> values(const GroupScales& scales) const {
+    const DType type = scales.matrix.type;
+    if (type == DType::kFloat32) return each([&](int i) { return bit_cast<float>(bits_[i]); });
+    if (type == DType::kBFloat16)
+      return each([&](int i) { return bit_cast<float>(bits_[i] << 16); });
+    if (type == DType::kFloat16)
+      return each([&](int i) { return convert<float>(Half{uint16_t(bits_[i])}); });
     if (const Nesting& nesting = scales.nesting; nesting.values) {
-      return multiply_add(nesting.values[bits_], factor_, 0.f) + *nesting.offset;  // Rounds twice.
+      return each([&](int i) {  // It rounds twice, as bitsandbytes does.
+        return multiply_add(nesting.values[bits_[i]], factors_[i], 0.f) + *nesting.offset;
+      });
     }
-    // The least power of two is a subnormal, and the last is NaN.
-    return bit_cast<float>(bits_ << 23 | uint32_t{bits_ == 0 || bits_ == 255} << 22);
+    return each([&](int i) {  // The least power of two is a subnormal, and the last is NaN.
+      return bit_cast<float>(bits_[i] << 23 | uint32_t{bits_[i] == 0 || bits_[i] == 255} << 22);
+    });
   }
 
  private:
-  uint32_t bits_ = 0;
-  float factor_ = 0;
+  template <class Value>
+  static TILEGEMM_DEVICE Array<float, kCount> each(Value value) {
+    Array<float, kCount> values;
+    TILEGEMM_UNROLL
+    for (int i = 0; i < kCount; ++i) values[i] = value(i);
+    return values;
+  }
+
+  uint32_t bits_[kCount] = {};
+  float factors_[kCount] = {};
 };
 
 // For the family that decodes. Its b is the codes.

@@ -39,23 +39,24 @@ struct DecodeKernel {
     if (run.column >= job.length || run.row >= job.lines) return;
 
     uint32_t words[kLinesEach];
-    LoadedScale scales[kLinesEach];
+    const auto line = [&](int i) { return smaller(run.row + i, job.lines - 1); };
     TILEGEMM_UNROLL
     for (int i = 0; i < kLinesEach; ++i) {
-      const int64_t line = smaller(run.row + i, job.lines - 1);
-      const Run<kRun / 2> bytes{line, run.column / 2, kRun / 2, false, run.outer, run.inner};
+      const Run<kRun / 2> bytes{line(i), run.column / 2, kRun / 2, false, run.outer, run.inner};
       words[i] = bit_cast<uint32_t>(bytes.read<uint8_t, uint8_t>(job.codes));
-      scales[i].load(job.scales, LoadedScale::address(job.scales, run, line, run.column));
     }
+    LoadedScales<kLinesEach> loaded;
+    loaded.load(job.scales,
+                [&](int i) { return scale_address(job.scales, run, line(i), run.column); });
+    const auto scales = loaded.values(job.scales);
     TILEGEMM_UNROLL
     for (int i = 0; i < kLinesEach; ++i, ++run.row) {
       if (run.row >= job.lines) return;
       uint32_t word = words[i];
       if (job.encoding.high_first) word = (word & 0x0f0f0f0f) << 4 | (word >> 4 & 0x0f0f0f0f);
-      const float scale = scales[i].value(job.scales);
       Array<float, kRun> values;
       TILEGEMM_UNROLL
-      for (int j = 0; j < kRun; ++j) values[j] = table[word >> 4 * j & 15] * scale;
+      for (int j = 0; j < kRun; ++j) values[j] = table[word >> 4 * j & 15] * scales[i];
       with_type<float, UsualTypes>(job.target.type, [&]<class T>(T) TILEGEMM_INLINE_LAMBDA {
         run.write<T>(job.target, values);
       });

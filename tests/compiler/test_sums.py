@@ -3,8 +3,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 from torch_tilegemm._measure.tolerance import relative_error
+from torch_tilegemm._ops import float8
 
 from .test_backend import INDUCTOR, assert_same, compiled, outcome, tensors
 
@@ -39,6 +41,25 @@ def test_an_adapted_mlp_has_four_wide_products(inductor):
     assert "forward: 2 narrow products read their input once" in notes
     assert "backward: a sum of 2 products with" in notes
     assert "backward: a sum of 3 products" in notes
+
+
+@pytest.mark.parametrize("inductor", INDUCTOR)
+def test_gradients_take_the_place_of_a_recomputed_gate_and_up(device, inductor):
+    def layer(*operands):
+        return checkpoint(adapted_mlp, *operands, use_reentrant=False)
+
+    if device.type == "cpu":
+        operands, options = mlp_operands(), {}
+    else:
+        operands = mlp_operands((2, 1024), 1024, 4096, device=device, dtype=torch.bfloat16)
+        options = {"rtol": 0.02, "atol": 0.02}
+    ours, _ = compiled(layer, inductor)
+    for pair in zip(outcome(ours, operands), outcome(layer, operands), strict=True):
+        largest = pair[1].abs().max()
+        torch.testing.assert_close(pair[0] / largest, pair[1] / largest, **options)
+    with torch.profiler.profile() as profile:
+        outcome(ours, operands)
+    assert "tilegemm::_fused_gemm_into" in {it.name for it in profile.events()}
 
 
 def test_the_gradient_of_an_input_that_three_layers_read():
@@ -94,15 +115,49 @@ def test_lengths_that_vary_compile_once():
 
 def test_under_autocast_gradients_err_no_more_than_eager_s(device):
     operands = mlp_operands((4, 512), 512, 1024, device=device)
-    exact = outcome(adapted_mlp, operands)
-    function = torch.autocast(device.type, torch.bfloat16)(adapted_mlp)
+    signs = torch.randn_like(operands[0])  # Or a gradient's error would be a few random numbers.
+
+    def signed(*operands):
+        return adapted_mlp(*operands) * signs
+
+    exact = outcome(signed, operands)
+    function = torch.autocast(device.type, torch.bfloat16)(signed)
     ours, notes = compiled(function)
     errors = [[*map(relative_error, outcome(it, operands), exact)] for it in (ours, function)]
     assert any("sum of" in it for it in notes)
-    assert all(mine <= 1.02 * eager for mine, eager in zip(*errors, strict=True)), errors
+    ratios = [mine / eager for mine, eager in zip(*errors, strict=True)]
+    assert max(ratios) <= 1.02, " ".join(f"{it:.2f}" for it in ratios)
 
 
-def test_in_float8_the_adapter_keeps_its_16_bits(device, monkeypatch):
+@pytest.fixture
+def _float8_pays_for_wide_layers(monkeypatch):
+    def planned(*sizes):
+        return float8.E4M3 if min(sizes[:3]) >= 128 else None
+
+    monkeypatch.setattr(float8, "planned_float8", planned)
+
+
+@pytest.mark.usefixtures("_float8_pays_for_wide_layers")
+def test_under_a_checkpoint_backward_quantises_a_weight_once(device):
+    def layer(x, weight):
+        return checkpoint(lambda: x + F.linear(x, weight).sin(), use_reentrant=False)
+
+    def quantized_shapes(function):
+        with torch.profiler.profile(record_shapes=True) as profile:
+            results = outcome(function, operands)
+        events = [it for it in profile.events() if it.name == "tilegemm::_quantize"]
+        return results, [it.input_shapes[0] for it in events]
+
+    operands = tensors((128, 256), (256, 256), device=device, dtype=torch.bfloat16)
+    ours, _ = compiled(layer, precision="float8")
+    outcome(ours, operands)
+    results, shapes = quantized_shapes(ours)
+    assert shapes.count([256, 256]) == 2
+    assert max(map(relative_error, results, outcome(layer, operands))) < 0.08
+
+
+@pytest.mark.usefixtures("_float8_pays_for_wide_layers")
+def test_in_float8_the_adapter_keeps_its_16_bits(device):
     options = {"device": device, "dtype": torch.bfloat16}
     rows, width = (256, 256) if device.type == "cpu" else (4096, 4096)
     x, (weight, down, up) = *tensors((rows, width), **options), adapter(width, width, 16, **options)

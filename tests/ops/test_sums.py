@@ -45,7 +45,7 @@ def test_a_sum_is_one_product_of_the_joined_operands(any_device, depths):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "tile"), [("gfx942", "mfma_128x128"), ("gfx1201", "wmma12_128x128")]
+    ("architecture", "tile"), [("gfx942", "mfma_128x64"), ("gfx1201", "wmma12_128x128")]
 )
 @pytest.mark.spawns
 def test_amd_s_main_loops_take_the_terms(architecture, tile):

@@ -91,6 +91,10 @@ def test_checkpointing_recomputes_no_down_projection(bits):
     model.gradient_checkpointing_enable()
     model, stock = twins(model)
     assert_close(step(model, inputs), step(stock, inputs))
+    kept = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x) or x, lambda x: x):
+        model(**inputs)
+    assert not [it.shape for it in kept if it.numel() == 18 * 192]
     with torch.profiler.profile(record_shapes=True) as profile:
         step(model, inputs)
     calls = [it for it in profile.events() if it.name == "tilegemm::_fused_gemm"]

@@ -16,6 +16,7 @@ On the graphs of forward and backward, in the order that `products` runs them:
   region    finds the elementwise work beside a product, which `replay` makes a program of
   narrow    narrow products share their large operand
   calls     each product becomes a call of our ops, if that pays
+  reuse     a weight is quantised once, and results overwrite what was recomputed for them
 
 `nodes` reads a graph and `edits` changes it. `backend` and `products` load the compiler, so the
 package does not import them.

@@ -25,6 +25,7 @@ from . import float8
 from .logits.rewrite import Finish, fuse_losses
 from .nodes import example, name_of
 from .products import NOTE, Pass, after_partition, before_partition
+from .saving import recompute_functions
 
 Compiler = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
 
@@ -73,6 +74,7 @@ class Backend:
     ) -> Callable[..., Any]:
         finishes: list[Finish] = []
         graphs = [it for it in module.modules() if isinstance(it, fx.GraphModule)]
+        recompute_functions(module)
         for graph in graphs:
             if self.rounds_to_float8:
                 float8.round_linear_layers(graph)

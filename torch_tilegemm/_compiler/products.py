@@ -14,7 +14,7 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 
 from .._build.recipes import digest
 from .._paths import PACKAGE
-from . import calls, edits, four_bit, narrow, sums
+from . import calls, edits, four_bit, narrow, reuse, sums
 from .operands import tidy_operands
 from .region import Region, steps_before
 from .saving import is_tangent, recompute_gated_values
@@ -64,6 +64,8 @@ def _rewrite(graph: fx.Graph) -> list[str]:
     notes = [*_fuse_regions(graph), *_fuse_regions(graph), *narrow.join_siblings(graph)]
     notes += [calls.call_alone(it) for it in list(graph.nodes) if is_product(it)]
     edits.settle(graph)
+    reuse.quantize_once(graph)
+    reuse.overwrite_inputs(graph)
     return notes
 
 

@@ -1,19 +1,33 @@
-"""The pass before the partitioner, which steers what forward keeps for backward.
-
-A gated MLP would keep its gate, its up and what it makes of them. Backward's program reads the
-first two anyway, so it can store the third again, and the MLP keeps a third less.
-"""
+"""Steers what forward keeps for backward."""
 
 from collections.abc import Callable
+from typing import Any
 
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
+from .nodes import name_of
 from .region import is_elementwise, is_view
 from .terms import PRODUCTS
 
 
+def recompute_functions(module: fx.GraphModule, is_inside: bool = False) -> None:
+    """In Dynamo's graph. Torch 2.11's checkpoints keep all that an `autograd.Function` computes."""
+    for node in module.graph.nodes:
+        if is_inside and node.op.startswith("call"):
+            node.meta.setdefault("recompute", CheckpointPolicy.PREFER_RECOMPUTE)
+        is_checkpoint = name_of(node) == "tag_activation_checkpoint"
+        if is_checkpoint or (is_inside and name_of(node) == "autograd_function_apply"):
+            body: Any = module.get_submodule(node.args[0].target)
+            if "_checkpoint_context_fn" not in body.meta:  # A selective one has a policy for that.
+                recompute_functions(body, is_inside=True)
+
+
 def recompute_gated_values(graph: fx.Graph, is_fused: Callable[[fx.Node], bool]) -> None:
+    """In the joint graph. A gated MLP would keep its gate, its up and what it makes of them.
+
+    Backward's program reads the first two anyway, so it can store the third again.
+    """
     backward: set[fx.Node] = set()
     for node in graph.nodes:
         if is_tangent(node) or not backward.isdisjoint(node.all_input_nodes):

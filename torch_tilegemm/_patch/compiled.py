@@ -1,10 +1,9 @@
 """`patch`'s own use of Dynamo. Importing this loads the compiler."""
 
-import contextlib
 import functools
 import types
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -61,32 +60,27 @@ class Compiled:
         compiler = functools.partial(_compile, part, checkpoints)
         own = types.FunctionType(code, globals(), name)
         self._run = torch.compile(own, backend=compiler, fullgraph=checkpoints)
-        self._settings = _CHECKPOINT_SETTINGS if checkpoints else _DYNAMO_SETTINGS
+        settings = _CHECKPOINT_SETTINGS if checkpoints else _DYNAMO_SETTINGS
+        # `config.patch` would cost each layer as much host time as a product.
+        self._apply_settings = torch._dynamo.config._make_closure_patcher(**settings)
 
     def __call__(self, stock: Method, module: nn.Module, args: Any, kwargs: Any) -> Any:
         args, kwargs = kv_cache.with_own_layer(module, args, kwargs)
-        with _applied(self._settings):
+        undo = self._apply_settings(), _with_indices(torch.compiler.config.dynamic_sources)()
+        # The oldest graph that fits must win, or a checkpoint might be recomputed by another one.
+        eval_frame._set_lru_cache(False)  # type: ignore[attr-defined]
+        try:
             return self._run(stock, module, args, kwargs)
+        finally:
+            eval_frame._set_lru_cache(True)  # type: ignore[attr-defined]
+            for step in undo:
+                step()
 
 
-@contextlib.contextmanager
-def _applied(settings: dict[str, Any]) -> Iterator[None]:
-    """`config.patch` would cost each layer as much host time as a product."""
-    dynamo, compiler = torch._dynamo.config, torch.compiler.config
-    before = [getattr(dynamo, name) for name in settings]
-    sources = compiler.dynamic_sources
-    for name, value in settings.items():
-        setattr(dynamo, name, value)
-    compiler.dynamic_sources = f"{sources},{kv_cache.INDICES}".lstrip(",")
-    # The oldest graph that fits must win, or a checkpoint might be recomputed by another one.
-    eval_frame._set_lru_cache(False)  # type: ignore[attr-defined]
-    try:
-        yield
-    finally:
-        eval_frame._set_lru_cache(True)  # type: ignore[attr-defined]
-        compiler.dynamic_sources = sources
-        for name, value in zip(settings, before, strict=True):
-            setattr(dynamo, name, value)
+@functools.cache
+def _with_indices(sources: str) -> Any:
+    config: Any = torch.compiler.config
+    return config._make_closure_patcher(dynamic_sources=f"{sources},{kv_cache.INDICES}".lstrip(","))
 
 
 def note_in_graph(part: Part, event: str = "", logits: Any = None) -> None:

@@ -57,7 +57,7 @@ class WgmmaDecoder {
   using Params = typename Layout::Params;
   static constexpr int kLine = Layout::kBlockK, kTeams = Layout::kDecoders;
   static constexpr int kFirstBarrier = 4;
-  static constexpr int kPrefetchedSteps = 8;
+  static constexpr int kBatch = 4;
   static_assert(kLine == 64 && Layout::kBlockN == kWarpgroupThreads &&
                 Layout::kStages % kTeams == 0);
 
@@ -89,46 +89,55 @@ class WgmmaDecoder {
     const int box = thread / kBoxLines, line = thread % kBoxLines;
     const uint32_t codes_offset = (box * kBoxLines * 4 + line) * kLine / 2;
 
+    int step = (team_ + kTeams - position_.index % kTeams) % kTeams;
+    auto position = position_;
+    position.skip(step);
+    const auto pass_on = [&]() TILEGEMM_INLINE_LAMBDA {
+      arch::sync_wave();
+      if (sm90::elect_one()) Layout::full(position.index).arrive();
+      step += kTeams, position.template advance<kTeams>();
+    };
+    TILEGEMM_NO_UNROLL
+    for (; step < steps && !term.b.is_encoded; pass_on())
+      Layout::landed(position.index).wait(position.phase);
+    if (step >= steps) return;
+
     // Of a pair, the two have one size of group.
     const GroupScales& scales = term.scales[Layout::kProducts == 2 ? box : 0];
     const bool has_two_groups = term.scales[0].group_bits == kLeastGroupBits;
     const int across = kAlongK ? line : Layout::kProducts == 2 ? 0 : box * kLine;
-    const char* const first_scale = LoadedScale::address(
+    const char* const first_scale = scale_address(
         scales, task, kAlongK ? task.column + across : line, kAlongK ? 0 : task.column + across);
     const int size = size_of(scales.matrix.type), shift = kAlongK ? scales.group_bits : 0;
     const int64_t next_group = scales.matrix.column_stride * size;
     const int64_t pitch = kAlongK ? next_group : scales.matrix.row_stride * size;
     const int k_end = across >= task.columns ? 0 : term.k - (kAlongK ? 0 : line);
 
-    LoadedScale loaded[2];
-    const auto load_scales = [&](int step) TILEGEMM_INLINE_LAMBDA {
-      const int k = (first + step) * kLine, ahead = k + kPrefetchedSteps * kLine;
-      const char* const address = first_scale + uint32_t(k >> shift) * pitch;
-      loaded[0] = loaded[1] = {};
-      if (k < k_end) loaded[0].load(scales, address);
-      if (ahead < k_end) arch::prefetch_to_l2(first_scale + uint32_t(ahead >> shift) * pitch);
-      if (has_two_groups && k + kAlongK * kLine / 2 < k_end &&
-          (kAlongK || across + kLine / 2 < task.columns)) {
-        loaded[1].load(scales, address + next_group);
-      }
+    // The fence at a stage's end waits for every load, so scales come a few steps at a time.
+    const int batch_steps = kTeams * (kBatch >> has_two_groups);
+    LoadedScales<kBatch> loaded;
+    const auto load_batch = [&](int from) TILEGEMM_INLINE_LAMBDA {
+      loaded.load(scales, [&](int i) TILEGEMM_INLINE_LAMBDA {
+        const int k = (first + from + kTeams * (i >> has_two_groups)) * kLine;
+        const bool is_second = i % 2 && has_two_groups;
+        const bool is_inside = k + (kAlongK && is_second) * kLine / 2 < k_end &&
+                               (kAlongK || !is_second || across + kLine / 2 < task.columns);
+        const char* address = first_scale + uint32_t(k >> shift) * pitch + is_second * next_group;
+        return is_inside ? address : nullptr;
+      });
     };
-
-    int step = (team_ + kTeams - position_.index % kTeams) % kTeams;
-    auto position = position_;
-    position.skip(step);
-    if (term.b.is_encoded) load_scales(step);
+    load_batch(step);
     TILEGEMM_NO_UNROLL
-    for (; step < steps; step += kTeams, position.skip(kTeams)) {
-      if (term.b.is_encoded) {
-        const float scale = loaded[0].value(scales);
-        const float second_scale = has_two_groups ? loaded[1].value(scales) : 0;
-        load_scales(step + kTeams);
-        decode_stage(position, codes_offset, thread, scale, second_scale, has_two_groups);
-      } else {
-        Layout::landed(position.index).wait(position.phase);
+    while (step < steps) {
+      auto batch = loaded.values(scales);
+      const int end = smaller(steps, step + batch_steps);
+      load_batch(step + batch_steps);
+      TILEGEMM_NO_UNROLL
+      for (; step < end; pass_on()) {
+        decode_stage(position, codes_offset, thread, batch[0], batch[1], has_two_groups);
+        batch = has_two_groups ? Array<float, kBatch>{batch[2], batch[3]}
+                               : Array<float, kBatch>{batch[1], batch[2], batch[3]};
       }
-      arch::sync_wave();
-      if (sm90::elect_one()) Layout::full(position.index).arrive();
     }
   }
 

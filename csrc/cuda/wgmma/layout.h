@@ -73,8 +73,9 @@ struct RingPosition {
   uint32_t index = 0;
   uint32_t phase = 0;
 
+  template <int kSteps = 1>
   TILEGEMM_DEVICE void advance() {
-    if (++index == kSize) index = 0, phase ^= 1;
+    if ((index += kSteps) >= kSize) index = kSteps == 1 ? 0 : index - kSize, phase ^= 1;
   }
 
   TILEGEMM_DEVICE uint32_t previous() const { return (index == 0 ? kSize : index) - 1; }

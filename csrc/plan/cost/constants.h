@@ -97,16 +97,16 @@ constexpr double kClusterSum = 78.1;
 constexpr double kClusterRank = 205;
 constexpr double kValueShared = 18.3;
 constexpr double kValueGathered = 6.34;
-constexpr double kDecodedStep = 500;  // The decoders' arithmetic, and its latency for one team.
-constexpr double kDecodingLatency = 900;
-constexpr double kDecodingFactor = 1.06;  // What they take from the tensor cores.
+constexpr double kDecodedStep = 560;  // Decoders and wgmma take turns with shared memory.
+constexpr double kDecodedRow = 3.3;
+constexpr double kLoneDecoder = 100;
 constexpr double kDecodingLaunch = 2000;
 
 // The decoding family.
-constexpr double kFewRowsLaunch = 6000;
+constexpr double kFewRowsLaunch = 7000;
 constexpr double kFewRowsStep = 100;
 constexpr double kFewRowsCode = 0.028;  // These two are for each weight, and each row times that.
-constexpr double kFewRowsProduct = 0.0005;
+constexpr double kFewRowsProduct = 0.0007;
 constexpr double kFewRowsElement = 0.03;  // Of a.
 constexpr double kFewRowsReadFactor = 1.1;
 

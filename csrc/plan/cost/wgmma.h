@@ -159,6 +159,12 @@ class WgmmaModel : PlanModel {
     return tile_.pingpong || result_bytes_ < 4 ? 0 : kBurstFactor * uncached * memory(stored, 1);
   }
 
+  double decoded_step() const {
+    if (tile_.decoders == 0) return 0;
+    const double rows = std::min<double>(tile_.block_m, 64 * std::ceil(m_ / 64));
+    return kDecodedStep + kDecodedRow * rows + (tile_.decoders == 1) * kLoneDecoder;
+  }
+
   double multiply() const {
     auto [rounds, sharing] = occupancy();
     const int cluster = choice_.cluster_size();
@@ -185,11 +191,11 @@ class WgmmaModel : PlanModel {
                              : consumers > 2 && plan_.b.scaling != Scaling::kByLine
                                  ? kCoveredPromotionFactor
                                  : kPromotionFactor;
-    const double math =
-        scaling * kMathFactor * wgmma_clocks(tile_) * instructions *
-            (promotes ? promotion : 1 + drag) * (tile_.pingpong ? kPingpongFactor : 1) *
-            (tile_.block_m == 64 ? kLoneFactor : 1) * (tile_.decoders ? kDecodingFactor : 1) +
-        (tile_.math == Math::kSplit) * kSplitStep;
+    const double math = scaling * kMathFactor * wgmma_clocks(tile_) * instructions *
+                            (promotes ? promotion : 1 + drag) *
+                            (tile_.pingpong ? kPingpongFactor : 1) *
+                            (tile_.block_m == 64 ? kLoneFactor : 1) +
+                        (tile_.math == Math::kSplit) * kSplitStep;
 
     const Lines a = lines(plan_.a, m_, tile_.block_m, choice_.cluster_n);
     const Lines b = lines(plan_.b, n_, tile_.block_n, choice_.cluster_m);
@@ -203,8 +209,7 @@ class WgmmaModel : PlanModel {
         longest(sharing * math * (1 - kIdleGain * (1 - busy)), sharing * loads,
                 kStep + shares * kClusterStep + kInstruction * instructions / consumers +
                     (unaligned > 0) * kUnalignedStep + kUnalignedLine * unaligned,
-                (s_.grouped() ? kGroupLoadLatency : kLoadLatency) / tile_.stages,
-                tile_.decoders ? std::max(kDecodedStep, kDecodingLatency / tile_.decoders) : 0);
+                (s_.grouped() ? kGroupLoadLatency : kLoadLatency) / tile_.stages, decoded_step());
 
     const bool spills = consumers > 2 && s_.quantizes_results && s_.outputs > 2;
     // An epilogue hides behind the other consumer's main loop, or the other block's.

@@ -13,7 +13,7 @@ from ..tile import Tile, constants, read_integer
 
 _WAVE_SIZE = 32
 _STEP = (8, 16, 64)  # What a wave multiplies for one ldmatrix of codes.
-_LARGEST_GROUP, _SMALLEST_GROUP = 256, 32
+_SPAN_PIECES = 16
 _TABLE_BYTES = 256 * _WAVE_SIZE * 4
 
 
@@ -44,12 +44,13 @@ class DecodingTile(Tile):
             "each extent of its block must be a power of two",
         )
         require(self.wave[0] == m, "each wave takes all the rows: the wave's m is the block's")
-        require(k % _LARGEST_GROUP == 0, f"the block's k must be a multiple of {_LARGEST_GROUP}")
+        require(k in (256, 512), "the block's k must be 256 or 512")
         self.require_multiple("block", "wave", *zip(self.block, self.wave, strict=True))
         self.require_multiple("wave", "step", *zip(self.wave, _STEP, strict=True))
         require(
-            k // 8 <= self.threads <= m * n,
-            "it needs a thread for each 8 of the block's k, and a result for each thread",
+            k // 8 <= self.threads <= min(m, _SPAN_PIECES) * n,
+            "it needs a thread for each 8 of the block's k, and a result and a scale for each "
+            "thread",
         )
         self.require_registers(self.wave[0] * self.wave[1] // _WAVE_SIZE, most=64)
 
@@ -78,9 +79,9 @@ class DecodingTile(Tile):
 
     @property
     def shared_bytes(self) -> int:
-        """The table, two stages' scales and the stages, and later the sums of the waves along K."""
+        """The table, two spans' scales and the stages, and later the sums of the waves along K."""
         m, n, k = self.block
-        scales = 2 * k // _SMALLEST_GROUP * (n + 8) * 4
+        scales = 2 * _SPAN_PIECES * (n + 2) * 4
         stage = n * (k // 2 + 16) + m * (2 * k + 64)
         return max(_TABLE_BYTES + scales + self.stages * stage, self._waves_k * m * (n + 4) * 4)
 
