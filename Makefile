@@ -43,6 +43,8 @@ stress: $(VENV)/.installed
 # What is too slow for CI: every tile once, both ends of the torch range, and every way to install.
 release-check: $(VENV)/.test
 	$(RUN) python -m pytest -n auto --maxprocesses 12 --release $(ARGS)
+	$(RUN) python -m torch_tilegemm build --only kernels --sample --strict \
+		--architectures 8.6,8.9,10.0,12.0 --output build/cuda
 	PYTHON="$(CURDIR)/$(BIN)/python" .ci/hip --all
 
 clean:

@@ -56,14 +56,19 @@ def check_tile(name, device, examples, **options):
     check_property(lambda pick: draw(pick, tile, device, large), device, examples, **options)
 
 
+def kind_of(tile):
+    return tile.kind, tile.types if tile.family == "fma" else None
+
+
 def tiles_for_ci():
-    """Each tile on one architecture, and the first of each family on all of them."""
-    chosen = {}
+    """The first tile of each kind on one architecture, and of each family on all of them."""
+    chosen, kinds = {}, set()
     for architecture in EMULATED:
-        seen = {name for names in chosen.values() for name in names}
         tiles = emulator.select(architecture).tiles
         firsts = {tile.family: tile for tile in reversed(tiles)}.values()
-        chosen[architecture] = [t.name for t in tiles if t.name not in seen or t in firsts]
+        new = {kind_of(tile): tile for tile in reversed(tiles) if kind_of(tile) not in kinds}
+        kinds |= new.keys()
+        chosen[architecture] = [it.name for it in tiles if it in firsts or it in new.values()]
     return chosen
 
 
@@ -117,7 +122,7 @@ def test_emulated_tile(architecture, name):
 
 @pytest.mark.spawns
 def test_emulated_planners_choice():
-    with emulator.attached("sm_90"):
+    with emulator.attached("sm_90", CI_TILES["sm_90"]):
         check_property(lambda pick: draw_case(pick, ANY_TILE, CPU), CPU, examples=200)
 
 

@@ -107,9 +107,8 @@ def _operands(before: fx.Node, products: Sequence[fx.Node]) -> tuple[Any, Any, d
     shared = 0
     while all(shared < len(it) and it[shared].a is sums[-1][shared].a for it in sums[::-1]):
         shared += 1
-    terms = [
-        op_terms.Term(sums[0][i].a, [weight_of(it[i].b) for it in sums]) for i in range(shared)
-    ]  # type: ignore[arg-type]
+    lefts: list[Any] = [it.a for it in sums[0][:shared]]
+    terms = [op_terms.Term(a, [weight_of(it[i].b) for it in sums]) for i, a in enumerate(lefts)]
     if own := [(slot, term) for slot, it in enumerate(sums) for term in it[shared:]]:
         terms.append(_one_tail(before, own))
     a, b, keywords = op_terms.as_arguments(terms)

@@ -167,7 +167,7 @@ def _is_hopper(device: torch.device) -> bool:
 
 def _rebuilt(root: fx.Node, groups: list[list[_Addend]], others: list[_Addend]) -> fx.Node:
     dtype = example(root).dtype
-    first, *rest = [*(_summed(root, it) for it in groups), *others]
+    first, *rest = [_summed(root, it) for it in groups] + others
     total = edits.times(root, edits.cast(root, first.node, dtype), first.factors)
     for node, factors, shape, _ in rest:
         if isinstance(node, fx.Node) and isinstance(example(node), Tensor):

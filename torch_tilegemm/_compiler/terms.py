@@ -30,7 +30,7 @@ class Term(NamedTuple):
 
 def sum_of_products(terms: Sequence[Term], dtype: torch.dtype) -> Tensor:
     """Stands in a graph until the sum becomes a call of our op, and so is only ever faked."""
-    a, b, _ = fx.map_arg(terms[0], example)
+    a, b = map(example, terms[0][:2])
     return a.new_empty(a.shape[0], b.shape[1], dtype=dtype)  # type: ignore[no-any-return]
 
 

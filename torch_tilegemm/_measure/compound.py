@@ -1,5 +1,6 @@
 """The workloads whose operands are more than two tensors."""
 
+import functools
 import importlib.util
 from typing import Any
 
@@ -105,7 +106,7 @@ class _Adapter(Workload):
 
     def _with_adapter(self, inputs: Inputs) -> Inputs:
         for name, axis, letter in zip("ab", (-1, -2), self.shape.layout, strict=True):
-            turn = (lambda x: x.mT) if letter == "t" else (lambda x: x)
+            turn = functools.partial(torch.transpose, dim0=-1, dim1=-2 if letter == "t" else -1)
             stored, along = turn(inputs[name]), -3 - axis if letter == "t" else axis
             size = [*stored.shape]
             size[along] = _RANK

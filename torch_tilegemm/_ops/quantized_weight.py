@@ -198,7 +198,8 @@ def assembled(
 
 def taken_apart(values: Sequence[Any]) -> tuple[list[Any], str | None, list[Tensor] | None]:
     """The values with codes in place of weights, and an op's `encodings` and `decoding`."""
-    stored, lines, decoding = [], [], []
+    stored, lines = [], []
+    decoding: list[Tensor] = []
     for value in values:
         if isinstance(value, QuantizedWeight):
             parts = value._decoding
