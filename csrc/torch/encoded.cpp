@@ -119,8 +119,8 @@ const std::vector<std::optional<Format>>& formats_of(const std::string& encoding
   using Formats = std::vector<std::optional<Format>>;
   return remembered<std::unordered_map<std::string, Formats>>(encodings, [&] {
     Formats formats;
-    std::istringstream lines(encodings);
-    for (std::string line; std::getline(lines, line);) formats.push_back(parse_format(line));
+    std::istringstream entries(encodings);  // Inductor's C++ wrapper can't quote a line break.
+    for (std::string it; std::getline(entries, it, ';');) formats.push_back(parse_format(it));
     return formats;
   });
 }

@@ -97,7 +97,7 @@ void read_encodings(Call& call, const IValue& encodings, const IValue& decoding)
   c10::ArrayRef<Tensor> parts = all_parts;
   const auto& formats = formats_of(encodings.toStringRef());
   TORCH_CHECK(call.left().defined() && formats.size() == (1 + call.tail.size()) * call.b.size(),
-              "tilegemm: encodings must have a line for each b");
+              "tilegemm: encodings must have an entry for each b");
   for (const Tensor& part : parts) require_plain(call, "the scales of a QuantizedWeight", part);
   const std::optional<Format>* format = formats.data();
   call.for_each_term([&](const Call::Operand& a, auto& rights) {

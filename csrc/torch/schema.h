@@ -46,8 +46,8 @@ class Schema {
   "offsets=None, " TILEGEMM_PLAN_ARGUMENTS                                          \
   ", Tensor? a_scale=None, Tensor? b_scale=None, Tensor? second_b_scale=None"
 
-// `terms` has a and each b, for each term of a sum after the first. `encodings` has a line for each
-// b, and `decoding` the further tensors of those that are 4-bit weights.
+// `terms` has a and each b, for each term of a sum after the first. `encodings` has an entry for
+// each b, and `decoding` the further tensors of those that are 4-bit weights.
 #define TILEGEMM_TERM_ARGUMENTS "Tensor[]? terms=None, str? encodings=None, Tensor[]? decoding=None"
 
 // Exported programs name these, so an op may only gain arguments, with defaults, at its end.

@@ -216,14 +216,31 @@ def test_each_family_compiles(architecture, tile, monkeypatch):
     graph = graph_of_every_operation(tile.fused_products)
     operand = f"{tile.types[0]}:K"
     compile_for(
-        graph, f"{architecture} {tile.name} grouped {operand} {operand} {SLOTS}", monkeypatch
+        graph, f"{architecture} {tile.name} grouped alone {operand} {operand} {SLOTS}", monkeypatch
     )
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        "sm_90 wgmma_128x256",
+        "sm_90 wgmma_4bit_256x128",
+        "sm_80 mma_128x128",
+        "gfx942 mfma_256x256",
+        "gfx1100 wmma11_64x64",
+    ],
+)
+def test_a_pair_of_sums_compiles_without_spills(start, monkeypatch):
+    variant = f"{start} dense bfloat16 bfloat16:K bfloat16:K in out bfloat16:Aligned"
+    assert find_notes(compile_for(GATED, variant, monkeypatch).log, start, True) == []
 
 
 @pytest.mark.parametrize("architecture", ["sm_90", "gfx942"])
 def test_float64_compiles(architecture, monkeypatch):
     graph = graph_of_every_operation(1, "float64")
-    compile_for(graph, f"{architecture} epilogue dense float64:K float64:K {SLOTS}", monkeypatch)
+    compile_for(
+        graph, f"{architecture} epilogue dense alone float64:K float64:K {SLOTS}", monkeypatch
+    )
 
 
 @pytest.mark.parametrize(("inputs", "stages"), [(0, 4), (1, 4), (2, 3), (3, 3)])
@@ -233,7 +250,7 @@ def test_the_largest_tile_gives_up_a_stage_only_to_stage_its_inputs(inputs, stag
 
 
 def test_a_gated_pair_neither_spills_nor_serialises_the_largest_tile(monkeypatch):
-    variant = "sm_90 wgmma_128x256 dense bfloat16:K bfloat16:K in out bfloat16:Aligned"
+    variant = "sm_90 wgmma_128x256 dense alone bfloat16:K bfloat16:K in out bfloat16:Aligned"
     log = compile_for(GATED, variant, monkeypatch).log
     assert "spill stores" in log
     assert find_notes(log, "the pair", must_not_spill=True) == []
@@ -241,7 +258,7 @@ def test_a_gated_pair_neither_spills_nor_serialises_the_largest_tile(monkeypatch
 
 # The cache.
 
-STORED_SUMS = "sm_90 epilogue dense float32:K float32:K in out bfloat16:Aligned"
+STORED_SUMS = "sm_90 epilogue dense alone float32:K float32:K in out bfloat16:Aligned"
 
 
 @pytest.fixture
@@ -322,5 +339,5 @@ def test_a_column_sum_stays_in_registers(monkeypatch):
     a, b = torch.empty(2, 8, 8, dtype=torch.bfloat16)
     graph = parse(call.lower(a, b, lambda y: (y, y.sum(-2)), []).program.text)
     outputs = "bfloat16:Aligned float32:Aligned"
-    variant = f"sm_90 wgmma_128x256 dense bfloat16:K bfloat16:MN in out {outputs}"
+    variant = f"sm_90 wgmma_128x256 dense alone bfloat16:K bfloat16:MN in out {outputs}"
     assert " 0 bytes stack frame" in compile_for(graph, variant, monkeypatch).log

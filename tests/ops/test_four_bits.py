@@ -185,6 +185,16 @@ def test_it_compiles_whole(device, compiler):
     assert_same(*(torch.autograd.grad(it.sum(), x) for it in results))
 
 
+def test_a_module_makes_one_of_its_buffers_with_dynamic_shapes(compiler):
+    weight, x = whole_numbers(64, 64), integers((3, 64), "cpu", BF16)
+
+    def layer(x, codes, scales):
+        return gemm(x, QuantizedWeight(codes, scales, "int4").T)
+
+    compiled = torch.compile(layer, backend="aot_eager", fullgraph=True, dynamic=True)
+    assert_same(compiled(x, weight.codes, weight.scales), gemm(x, weight.T))
+
+
 def test_copies_and_pickles():
     weight = whole_numbers(8, 64).T
     for twin in (copy.deepcopy(weight), pickle.loads(pickle.dumps(weight))):

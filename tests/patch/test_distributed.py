@@ -79,5 +79,34 @@ def run_rank(rank, store):
     os._exit(0)  # As in pytorch.test_distributed.py.
 
 
+def train_adapters(rank, store):
+    """Hooks on a layer lie outside its compiled checkpoint, and those on its parts inside."""
+    from .test_adapters import adapted
+
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    dist.init_process_group("gloo", f"file://{store}", datetime.timedelta(seconds=120), RANKS, rank)
+    mesh, stock, inputs = init_device_mesh("cpu", (RANKS,)), adapted(), batch()
+    stock.gradient_checkpointing_enable({"use_reentrant": False})
+    expected = step(copy.deepcopy(stock), inputs)
+    for part in ("", "mlp"):
+        model = patch(copy.deepcopy(stock), verbose=False)
+        for layer in layers(model.base_model.model):
+            fully_shard(layer.get_submodule(part), mesh=mesh)
+        fully_shard(model, mesh=mesh)
+        for _ in range(2):
+            assert_close([it if it is None else whole(it) for it in step(model, inputs)], expected)
+        assert "a sum of" in summary(model)
+        assert ("stays outside the graph" in summary(model)) == bool(part)
+    dist.barrier()
+    dist.destroy_process_group()
+    os._exit(0)
+
+
+@pytest.mark.release
+def test_sharded_adapters_under_checkpointing(tmp_path):
+    torch.multiprocessing.spawn(train_adapters, (tmp_path / "store",), nprocs=RANKS)
+
+
 def test_two_processes_agree_with_one(tmp_path):
     torch.multiprocessing.spawn(run_rank, (tmp_path / "store",), nprocs=RANKS)

@@ -178,6 +178,12 @@ def values_of(operand: Any, dtype: torch.dtype) -> Tensor:
 
 
 def format_text(table: Sequence[float], high_first: bool) -> str:
+    if (
+        torch.compiler.is_dynamo_compiling()
+    ):  # With dynamic=True, even a global's floats are symbols.
+        from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+        table = [guard_scalar(it) for it in table]
     return " ".join([str(int(bool(high_first))), *map(repr, table)])
 
 
@@ -198,19 +204,19 @@ def assembled(
 
 def taken_apart(values: Sequence[Any]) -> tuple[list[Any], str | None, list[Tensor] | None]:
     """The values with codes in place of weights, and an op's `encodings` and `decoding`."""
-    stored, lines = [], []
+    stored, entries = [], []
     decoding: list[Tensor] = []
     for value in values:
         if isinstance(value, QuantizedWeight):
             parts = value._decoding
             _refuse_gradient(parts[0])
             stored.append(value.codes)
-            lines.append(encoding_text(value._format, value._is_transposed, len(parts) > 1))
+            entries.append(encoding_text(value._format, value._is_transposed, len(parts) > 1))
             decoding += parts
         else:
             stored.append(value)
-            lines.append(_PLAIN)
-    return (stored, "\n".join(lines), decoding) if decoding else (stored, None, None)
+            entries.append(_PLAIN)
+    return (stored, ";".join(entries), decoding) if decoding else (stored, None, None)
 
 
 def put_together(
@@ -218,10 +224,10 @@ def put_together(
 ) -> list[Any]:
     """Undoes `taken_apart`."""
     values, parts = list(stored), list(decoding or ())
-    for place, line in enumerate(encodings.split("\n") if encodings else ()):
-        if line != _PLAIN:
-            count = 4 if line[2] == "1" else 1
-            values[place] = assembled(stored[place], parts[:count], line[4:], line[0] == "1")
+    for place, entry in enumerate(encodings.split(";") if encodings else ()):
+        if entry != _PLAIN:
+            count = 4 if entry[2] == "1" else 1
+            values[place] = assembled(stored[place], parts[:count], entry[4:], entry[0] == "1")
             del parts[:count]
     return values
 

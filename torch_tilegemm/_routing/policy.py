@@ -115,8 +115,8 @@ def cover_bitsandbytes() -> None:
         return
     with _lock:
         for name, table in BITSANDBYTES_TABLES.items():
-            lines = (encoding_text(format_text(table, True), True, it) for it in (False, True))
-            ops._name_four_bit_format(name, "\n".join(lines))
+            entries = (encoding_text(format_text(table, True), True, it) for it in (False, True))
+            ops._name_four_bit_format(name, ";".join(entries))
         _apply()
 
 
