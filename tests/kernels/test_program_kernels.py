@@ -249,6 +249,12 @@ def test_the_largest_tile_gives_up_a_stage_only_to_stage_its_inputs(inputs, stag
     assert (tile.stages, staged) == (stages, inputs)
 
 
+@pytest.mark.parametrize("inputs", range(5))
+def test_decoders_still_share_the_stages_evenly(inputs):
+    for tile in (it for it in _spec.load().tiles if it.family == "wgmma" and it.decoders):
+        assert tile.with_room_for(2, inputs, 4)[0].stages % tile.decoders == 0
+
+
 def test_a_gated_pair_neither_spills_nor_serialises_the_largest_tile(monkeypatch):
     variant = "sm_90 wgmma_128x256 dense alone bfloat16:K bfloat16:K in out bfloat16:Aligned"
     log = compile_for(GATED, variant, monkeypatch).log

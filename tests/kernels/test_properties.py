@@ -26,6 +26,8 @@ from torch_tilegemm._tools.check import (
 )
 from torch_tilegemm._tools.check.draw import ANY_TILE
 
+pytestmark = pytest.mark.filterwarnings("error:.*unfused")
+
 CPU, GPU = torch.device("cpu"), torch.device("cuda")
 # The other NVIDIA architectures differ from sm_90 only in which tiles they have.
 EMULATED = ["sm_90", "gfx942", "gfx90a", "gfx950", "gfx1100", "gfx1201"]

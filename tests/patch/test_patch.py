@@ -193,7 +193,7 @@ def test_replicas_use_their_own_weights():
     for layer in stock.model.layers:
         layer.mlp.up_proj.weight.data *= 2
     inputs = batch("cuda")
-    with uses():
+    with uses(loss=1):
         assert_close(replica(**inputs).loss, stock(**inputs).loss)
 
 

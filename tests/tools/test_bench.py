@@ -114,7 +114,7 @@ def test_bench_runs_every_kind_of_shape(tmp_path, device):
         (s.suite if s.grouped else "other", s.dtype, s.layout, s.epilogue, min(s.batch, 3))
         for s in shapes.resolve(["all"], {})
     }
-    rows = [",".join(map(str, (*kind, 96, 48, 64))) for kind in sorted(kinds)]
+    rows = [",".join(map(str, (*kind, 48, 96, 64))) for kind in sorted(kinds)]
     listing, output, plot = (tmp_path / name for name in ("in.csv", "out.json", "out.svg"))
     listing.write_text("\n".join(["suite,dtype,layout,epilogue,batch,m,n,k", *rows]))
     options = [

@@ -173,7 +173,7 @@ class WgmmaTile(Tile):
         vectors = min(vectors, _VECTOR_ENTRIES * (1 + can_shrink) // length)
         tile = dataclasses.replace(self, vector_entries=vectors * length)
         while tile._slab_room < max(inputs + min(outputs, 2), inputs + 1):
-            shorter = dataclasses.replace(tile, stages=tile.stages - 1)
+            shorter = dataclasses.replace(tile, stages=tile.stages - max(1, self.decoders))
             # Inputs that wait for the L2 cache cost more than one stage less does.
             fewest = _FEWEST_PROGRAM_STAGES - (tile._slab_room <= inputs)
             if shorter.stages < fewest or not shorter._holds_sums:

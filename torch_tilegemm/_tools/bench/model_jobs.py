@@ -57,7 +57,7 @@ def lora(
     )
     for parameter in peft.inject_adapter_in_model(adapters, job.model).parameters():
         if parameter.requires_grad:
-            parameter.data = parameter.data.float() / 10  # Or roundings grow from layer to layer.
+            parameter.data = parameter.data.float()
     job.model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
     return job._replace(autocast=True)
 
