@@ -29,6 +29,8 @@ struct ProgramHandle {
   Reduction reductions[kOutputSlots] = {};
   // Makes the kernel that `variant` describes.
   std::function<KernelImage(const std::string& variant, int device)> compile;
+  // Starts on it, and does not wait.
+  std::function<void(const std::string& variant, int device)> foresee;
 };
 
 // Thrown before any launch.

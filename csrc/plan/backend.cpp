@@ -4,10 +4,12 @@
 #include <mutex>
 #include <stdexcept>
 #include <unordered_map>
+#include <utility>
 
 #include "passes/passes.h"
 #include "plan/cost/vendor.h"
 #include "plan/execute.h"
+#include "plan/foresight.h"
 #include "plan/planner.h"
 #include "plan/program_passes.h"
 
@@ -37,6 +39,7 @@ struct ChosenPlan {
   Plan plan;
   const Device* device;
   bool beats_vendor;
+  bool has_run = false;
 };
 
 struct Tuned {
@@ -112,8 +115,11 @@ class KernelLibrary final : public Backend {
   }
 
   void run(const Problem& problem, const Stream& stream, ScratchSource& scratch) const override {
+    ChosenPlan& cached = decide(problem, stream.device);
     // A copy: allocating can run Python, and so another product, on this thread.
-    const ChosenPlan chosen = decide(problem, stream.device);
+    const ChosenPlan chosen = cached;
+    if (!std::exchange(cached.has_run, true))
+      foresee_kernels(problem, gpu_at(stream.device), stream.device);
     execute(problem, chosen.plan, *chosen.device, stream, scratch);
   }
 
@@ -177,7 +183,7 @@ class KernelLibrary final : public Backend {
   }
 
   // Each thread has its own cache, so a repeated call takes no lock.
-  const ChosenPlan& decide(const Problem& problem, int device) const {
+  ChosenPlan& decide(const Problem& problem, int device) const {
     constexpr size_t kMostCached = 1 << 14;
     thread_local std::unordered_map<Request, ChosenPlan, RequestHash> cache;
     thread_local uint64_t cached_version = 0;

@@ -48,6 +48,10 @@ Variant kernel_variant(const Problem& problem, const Plan& plan) {
   return variant;
 }
 
+std::optional<Variant> storing_variant(const Plan& plan) {
+  return plan.reduces && !plan.tail.empty() ? std::optional(main_loop_of(plan)) : std::nullopt;
+}
+
 ProgramPasses::ProgramPasses(const Problem& problem, const Plan& plan, const Device& device,
                              const Stream& stream, char* scratch, ScratchSource& source)
     : problem_(problem),
@@ -56,8 +60,8 @@ ProgramPasses::ProgramPasses(const Problem& problem, const Plan& plan, const Dev
       stream_(stream),
       scratch_(scratch),
       kernel_(kernel_of(problem, plan, device, stream.device)) {
-  if (plan.reduces && !plan.tail.empty())
-    storing_kernel_ = &compiled_kernel(*problem.program, main_loop_of(plan), device, stream.device);
+  if (const auto storing = storing_variant(plan))
+    storing_kernel_ = &compiled_kernel(*problem.program, *storing, device, stream.device);
   for (int slot = 0; slot < kOutputSlots; ++slot) {
     const Reduction reduction = problem.program->reductions[slot];
     const bool is_cut = reduction.of_columns ? plan.slice.m < problem.m : plan.slice.n < problem.n;

@@ -2,7 +2,7 @@
 // reductions.
 #pragma once
 
-#include <string>
+#include <optional>
 
 #include "plan/backend.h"
 #include "plan/slices.h"
@@ -10,6 +10,8 @@
 namespace tilegemm::detail {
 
 Variant kernel_variant(const Problem&, const Plan&);
+// Of a sum whose program runs after it, which the build has no kernel for.
+std::optional<Variant> storing_variant(const Plan&);
 
 // Each `launch` is one slice's, with the problem's own slots.
 class ProgramPasses {
@@ -39,7 +41,7 @@ class ProgramPasses {
   const Stream& stream_;
   char* const scratch_;
   const KernelHandle& kernel_;
-  const KernelHandle* storing_kernel_ = nullptr;  // For a sum whose program runs after it.
+  const KernelHandle* storing_kernel_ = nullptr;
   Matrix so_far_[kOutputSlots];  // Where slices cut a reduction's lines: its unrounded results.
 };
 

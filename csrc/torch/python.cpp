@@ -20,6 +20,7 @@ TORCH_LIBRARY_FRAGMENT(tilegemm, library) {
   library.def(
       "_compile_program(str program, str variant, Device device) -> (Tensor? code, int "
       "shared_bytes)");
+  library.def("_foresee_program(str program, str variant, Device device) -> ()");
   library.def(
       "_trace_activation_backward(str activation, ScalarType dtype, ScalarType? sums_dtype) -> "
       "str");
@@ -78,13 +79,20 @@ Program describe_program(const std::string& text) {
     program.results.push_back({c10::getStringToDtypeMap().at(types[i].toStringRef()),
                                handle.reductions[i], keeps[i].toBool()});
   }
-  program.on_gpu = program.in_emulator = handle;
-  program.on_gpu.compile = [text](const std::string& variant, int index) {
-    return compile_program(text, variant, at::Device(at::kCUDA, index));
+  const auto handle_on = [&](at::DeviceType type) {
+    const auto device = [type](int index) {
+      return at::Device(type, type == at::kCPU ? -1 : index);
+    };
+    handle.compile = [text, device](const std::string& variant, int index) {
+      return compile_program(text, variant, device(index));
+    };
+    handle.foresee = [text, device](const std::string& variant, int index) {
+      foresee_program(text, variant, device(index));
+    };
+    return handle;
   };
-  program.in_emulator.compile = [text](const std::string& variant, int) {
-    return compile_program(text, variant, at::kCPU);
-  };
+  program.on_gpu = handle_on(at::kCUDA);
+  program.in_emulator = handle_on(at::kCPU);
   return program;
 }
 
@@ -95,6 +103,10 @@ KernelImage compile_program(const std::string& text, const std::string& variant,
   const Tensor& code = answer[0].toTensor();
   return {{static_cast<const char*>(code.const_data_ptr()), code.nbytes()},
           static_cast<int>(answer[1].toInt())};
+}
+
+void foresee_program(const std::string& text, const std::string& variant, at::Device device) {
+  ask("tilegemm::_foresee_program", {text, variant, device});
 }
 
 std::string trace_activation_backward(Transform activation, ScalarType type,

@@ -17,6 +17,9 @@ KernelImage compile_program(const std::string& text, const std::string& variant,
 std::string trace_activation_backward(Transform activation, ScalarType type,
                                       std::optional<ScalarType> sums_type);
 
+// When a program's lengths vary: starts on a kernel that it may need, and returns at once.
+void foresee_program(const std::string& text, const std::string& variant, at::Device device);
+
 // Runs _fused_gemm, whose arguments are on the stack, so that it can be differentiated.
 void differentiate(Stack& stack);
 

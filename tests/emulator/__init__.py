@@ -111,6 +111,8 @@ def attached(architecture="sm_90", tiles=None, **options):
 
 def _program_image(graph, variant):
     """The emulator as a third run-time compiler. Its machine code is the path of a library."""
+    if programs.ahead.caller.is_spare:
+        raise RuntimeError("no test has the time for kernels that it may not need")
     source = emit.kernel_source(graph, variant, _load_spec(_attached[-1][1] if _attached else None))
     flags = ("-fvisibility=default", *architecture_flags(variant.architecture))
     unit = Unit(compiler.keep_source("program.cpp", source.text), flags)

@@ -127,7 +127,7 @@ def emulated_cases():
     firsts = {}
     for architecture in "sm_90", "gfx942", "gfx1100":
         for tile in emulator.select(architecture).tiles:
-            if not tile.types[0].startswith("complex"):
+            if not tile.types[0].startswith("complex") and not tile.decoders:
                 firsts.setdefault(tile.family, (architecture, tile.name))
     for index, (architecture, name) in enumerate(firsts.values()):
         for place, case in enumerate(CASES):

@@ -30,6 +30,7 @@ KINDS = {
     "dropout": {"lora_dropout": 0.3},
     "rsLoRA, with ranks by layer": {
         "use_rslora": True,
+        "lora_alpha": 2,  # So rank 1 has the others' scale, and not four times that.
         "rank_pattern": {"k_proj": 1, "up_proj": 7},
     },
     "DoRA": {"use_dora": True, "target_modules": ["q_proj", "up_proj"]},

@@ -46,6 +46,11 @@ def compile_program(
     return torch.frombuffer(bytearray(image.code), dtype=torch.uint8), image.shared_bytes
 
 
+def foresee_program(program: str, variant: str, device: torch.device) -> None:
+    compiler = COMPILERS[device.type]
+    ahead.in_spare_time(lambda: compiler(parse(program), Variant.parse(variant)))
+
+
 def can_compile(graph: Graph, variant: str, device: torch.device) -> bool:
     return compile_program(graph.text, variant, device)[0] is not None
 

@@ -10,7 +10,7 @@ from .._ops import autograd, transforms, unfused
 from .._ops.binding import library
 from .._ops.unfused.quantize import quantize_unfused
 from .._program import graph
-from .._program.compile import compile_program
+from .._program.compile import compile_program, foresee_program
 from .._program.trace.isolation import never_compiled
 from .._routing import policy, verdicts
 
@@ -18,6 +18,7 @@ CALLBACKS: dict[str, Callable[..., Any]] = {
     "_provide_kernels": _library.provide_kernels,
     "_describe_program": graph.describe,
     "_compile_program": compile_program,
+    "_foresee_program": foresee_program,
     "_trace_activation_backward": transforms.trace_activation_backward,
     "_differentiate": autograd.run_differentiably,
     "_run_unfused": unfused.run_unfused,
