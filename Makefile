@@ -12,7 +12,7 @@ RUN := @PATH="$(CURDIR)/$(BIN):$$PATH"
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 CPP_FILES = $(shell find csrc tests examples -regex '.*\.\(h\|cuh\|cpp\|cu\|hip\)')
 
-.PHONY: demo quick test lint format stress release-check clean
+.PHONY: demo quick test lint format stress refit release-check clean
 
 demo: $(VENV)/.installed
 	$(RUN) python examples/train.py $(ARGS)
@@ -39,6 +39,13 @@ format: $(VENV)/.lint
 # Needs a GPU: 100,000 random cases, repeats under load, and compute-sanitizer.
 stress: $(VENV)/.installed
 	$(RUN) python tools/stress.py $(ARGS)
+
+# Needs an H100: times many plans, fits the cost model's constants, and judges them on other shapes.
+refit: $(VENV)/.test
+	@mkdir -p build
+	$(RUN) python tools/cost_model/time_plans.py --output build/timings.jsonl
+	$(RUN) python tools/cost_model/fit.py build/timings.jsonl --write
+	$(RUN) python -m torch_tilegemm bench tools/cost_model/unseen.csv --seconds 0.02
 
 # What is too slow for CI: every tile once, both ends of the torch range, and every way to install.
 release-check: $(VENV)/.test

@@ -13,12 +13,15 @@ import pytest
 import torch
 
 import torch_tilegemm
+from tests import emulator
 from torch_tilegemm.__main__ import main, parse
+from torch_tilegemm._measure.compound import workload_of
 from torch_tilegemm._measure.shape import LAYOUTS, Shape
 from torch_tilegemm._measure.workload import Workload
 from torch_tilegemm._tools.bench import blocks, measure, models, shapes
 
 CPU = torch.device("cpu")
+COMPOUND = Path(__file__).parents[2] / "tools" / "cost_model" / "compound.csv"
 PLAIN = "m,n,k,dtype\n8,16,32,float16\n1,2,3,bfloat16\n"
 
 
@@ -109,10 +112,18 @@ def test_random_suites():
 
 
 @pytest.mark.spawns
+@pytest.mark.parametrize("epilogue", ["adapter", "swiglu"])
+def test_the_plans_of_a_program_can_be_swept(epilogue):
+    with emulator.attached("sm_90", ["mma_64x64", "mma_16x64"]):
+        sweep = measure.sweep(workload_of(Shape(40, 48, 64, epilogue=epilogue), CPU), 0, limit=1)
+    assert len(sweep.plans) == 1 and not sweep.wrong_plans
+
+
+@pytest.mark.spawns
 def test_bench_runs_every_kind_of_shape(tmp_path, device):
     kinds = {
         (s.suite if s.grouped else "other", s.dtype, s.layout, s.epilogue, min(s.batch, 3))
-        for s in shapes.resolve(["all"], {})
+        for s in shapes.resolve(["all", str(COMPOUND)], {})
     }
     rows = [",".join(map(str, (*kind, 48, 96, 64))) for kind in sorted(kinds)]
     listing, output, plot = (tmp_path / name for name in ("in.csv", "out.json", "out.svg"))

@@ -21,7 +21,7 @@ from scipy.optimize import least_squares
 import torch_tilegemm
 from torch_tilegemm._measure.compound import workload_of
 from torch_tilegemm._measure.shape import Shape
-from torch_tilegemm._ops.plans import set_tuned
+from torch_tilegemm._ops.plans import candidates
 
 Vector = NDArray[np.float64]
 
@@ -65,7 +65,7 @@ class Timed:
 def read(files: Sequence[Path]) -> list[Timed]:
     """Only the plans that today's spec still has."""
     rows = (json.loads(line) for file in files for line in file.read_text().splitlines())
-    built = {tile.name for tile in torch_tilegemm.tiles("cpu")}
+    built = {tile.name for tile in torch_tilegemm.tiles("cpu", decoding=True)}
     timed = []
     for row in rows:
         times = {name: it for name, it in row["plans"].items() if name.split("/")[0] in built}
@@ -76,11 +76,19 @@ def read(files: Sequence[Path]) -> list[Timed]:
     return timed
 
 
-def probe_source(names: Sequence[str]) -> str:
+def constants_in_source() -> dict[str, float]:
+    return {name: float(value) for name, value in CONSTANT.findall(CONSTANTS.read_text())}
+
+
+def build_probe(folder: Path) -> Path:
+    """The planner, around a cost model whose constants can be set."""
+    names = [*constants_in_source()]
     variables = f"static double constants[{len(names)}];\n" + "".join(
         f"static double& {name} = constants[{index}];\n" for index, name in enumerate(names)
     )
-    return f'#include "plan/cost/model.h"\n{variables}{PROBE}'
+    source = folder / "probe.cpp"
+    source.write_text(f'#include "plan/cost/model.h"\n{variables}{PROBE}')
+    return build_planner(folder, source)
 
 
 def predictor(library: Path, timings: Sequence[Timed]) -> Callable[[Vector], list[Vector]]:
@@ -89,9 +97,8 @@ def predictor(library: Path, timings: Sequence[Timed]) -> Callable[[Vector], lis
     for timed in timings:
         workload = workload_of(timed.shape, torch.device("meta"), precision=timed.precision)
         arguments = workload.gemm_arguments(workload.blank_inputs())
-        set_tuned("cpu", "", "", False)  # Empties the cache: layouts of a vector share plans.
         for plan in timed.plans:
-            torch_tilegemm.explain(**arguments, tile=plan)
+            candidates(**arguments, tile=plan)
             starts.append(probe.recorded())
     ends = np.cumsum([len(timed.plans) for timed in timings])
 
@@ -102,6 +109,18 @@ def predictor(library: Path, timings: Sequence[Timed]) -> Callable[[Vector], lis
         return np.split(np.minimum.reduceat(times, starts[:-1]), ends)[:-1]
 
     return predict
+
+
+def untested(predict: Callable[[Vector], list[Vector]]) -> list[str]:
+    """The constants on which no prediction depends, so that the fit can't move them."""
+    constants = constants_in_source()
+    values = np.array([*constants.values()])
+    usual = np.concatenate(predict(values))
+    return [
+        name
+        for name, step in zip(constants, np.eye(len(values)), strict=True)
+        if np.allclose(np.concatenate(predict(values * (1 + step))), usual, rtol=0.001)
+    ]
 
 
 def fit(
@@ -174,23 +193,23 @@ def main() -> None:
     parser.add_argument("--card", choices=CARDS, default="H100", help="that the times are from")
     args = parser.parse_args()
 
-    header = CONSTANTS.read_text()
-    names, values = zip(*CONSTANT.findall(header), strict=True)
-    start = np.array(values, dtype=float)
+    start = np.array([*constants_in_source().values()])
     with tempfile.TemporaryDirectory() as folder:
-        probe = Path(folder, "probe.cpp")
-        probe.write_text(probe_source(names))
-        library = build_planner(Path(folder), probe)
+        library = build_probe(Path(folder))
         with planning_for(args.card, library):
             timings = read(args.files)
             predict = predictor(library, timings)
+    if names := untested(predict):
+        print("No timed plan depends on", ", ".join(names))
     report("before", timings, predict(start))
     constants = polish(timings, predict, fit(timings, predict, start))
     report("after", timings, predict(constants))
     if args.write:
         texts = (np.format_float_positional(it, 3, fractional=False, trim="-") for it in constants)
         CONSTANTS.write_text(
-            CONSTANT.sub(lambda it: f"constexpr double {it[1]} = {next(texts)};", header)
+            CONSTANT.sub(
+                lambda it: f"constexpr double {it[1]} = {next(texts)};", CONSTANTS.read_text()
+            )
         )
 
 

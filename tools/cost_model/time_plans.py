@@ -10,7 +10,7 @@ import random
 import statistics
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from tqdm import tqdm
@@ -28,10 +28,33 @@ TURN_MICROSECONDS = 150
 INPUT_BYTES = 1 << 30
 
 
-def every_plan(arguments: Mapping[str, Any], families: Collection[str]) -> list[Plan]:
+class Campaign(NamedTuple):
+    shapes: Sequence[str]
+    families: Collection[str] = ("wgmma", "mma", "decoding", "unaligned", "fma", "small")
+    precision: str | None = None
+    laps: int = 1  # More for a warm card and less noise.
+
+
+def _listed(name: str) -> str:
+    return str(Path(__file__).with_name(name))
+
+
+# Together they put every constant to the test.
+CAMPAIGNS = {
+    "all": Campaign(["all", "random", _listed("shapes.csv")]),
+    "warm": Campaign(["large", "medium", "skinny", "fused", "float8"], laps=3),
+    "compound": Campaign([_listed("compound.csv")]),
+    "quantized": Campaign([_listed("quantized.csv")], precision="float8"),
+    "portable": Campaign(["large", "medium", _listed("shapes.csv")], families=("mma", "fma")),
+}
+
+
+def every_plan(
+    arguments: Mapping[str, Any], families: Collection[str], device: torch.device
+) -> list[Plan]:
     """Also of the tiles that the planner gives up on early."""
     plans = []
-    for tile in tiles():
+    for tile in tiles(device, decoding=True):
         if tile.family in families and (
             arguments.get("precision") != "tf32" or "tf32" in tile.name
         ):
@@ -82,13 +105,13 @@ def microseconds(
     }
 
 
-def time_shape(
-    shape: Shape, most: int, families: Collection[str], laps: int, precision: str | None
-) -> dict[str, object]:
-    workload = workload_of(shape, GPU, precision=precision)
+def time_shape(shape: Shape, most: int, campaign: Campaign) -> dict[str, float]:
+    workload = workload_of(shape, GPU, precision=campaign.precision)
     with graphs.timing_stream(GPU):
         (inputs,) = workload.make_inputs(1)
-        plans = every_plan(workload.gemm_arguments(inputs), families)
+        plans = every_plan(workload.gemm_arguments(inputs), campaign.families, GPU)
+        if not plans:
+            return {}
         estimate = plans[0].predicted_microseconds
         plans = sample(plans, min(most, max(12, round(15_000 / estimate))))
         contenders = [(plan.plan, workload.ours(plan.plan)) for plan in plans]
@@ -97,25 +120,24 @@ def time_shape(
         fitting = max(2, INPUT_BYTES // workload.input_bytes)
         copies = itertools.cycle(workload.make_inputs(min(fitting, len(contenders) * (calls + 1))))
         # In both orders, since the clocks drift.
-        runs = [microseconds(dict(contenders[::way]), copies, calls) for way in (1, -1) * laps]
-    times = {name: round(statistics.median(run[name] for run in runs), 3) for name in runs[0]}
-    return {"shape": dataclasses.asdict(shape), "precision": precision, "plans": times}
+        ways = (1, -1) * campaign.laps
+        runs = [microseconds(dict(contenders[::way]), copies, calls) for way in ways]
+    return {name: round(statistics.median(run[name] for run in runs), 3) for name in runs[0]}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("shapes", nargs="+", help="suites, MxNxK or CSV files, as for `bench`")
+    parser.add_argument("--campaigns", nargs="+", choices=CAMPAIGNS, default=[*CAMPAIGNS])
     parser.add_argument("--plans", type=int, default=70, help="for each shape (%(default)s)")
-    parser.add_argument("--laps", type=int, default=1, help="more for a warm card and less noise")
-    parser.add_argument("--families", default="wgmma,mma,unaligned,fma,small", help="(%(default)s)")
-    parser.add_argument("--precision", choices=["float8"], help="to time quantising plans too")
     parser.add_argument("--output", type=Path, required=True, help="a line of JSON for each shape")
     args = parser.parse_args()
-    families = args.families.split(",")
-    with args.output.open("a") as file:
-        for shape in tqdm(shapes.resolve(args.shapes, {}), unit="shape", disable=None):
-            timed = time_shape(shape, args.plans, families, args.laps, args.precision)
-            print(json.dumps(timed), file=file, flush=True)
+    with args.output.open("w") as file:
+        for name in args.campaigns:
+            campaign = CAMPAIGNS[name]
+            for shape in tqdm(shapes.resolve(campaign.shapes, {}), name, disable=None):
+                row = {"shape": dataclasses.asdict(shape), "precision": campaign.precision}
+                times = time_shape(shape, args.plans, campaign)
+                print(json.dumps({**row, "plans": times}), file=file, flush=True)
 
 
 if __name__ == "__main__":

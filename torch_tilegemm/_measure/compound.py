@@ -11,15 +11,21 @@ from .._ops import call
 from .._ops.api import fused_gemm, gemm
 from .._ops.four_bit import quantize_weight
 from .._ops.quantized_weight import QuantizedWeight
-from .shape import Shape
+from .programs import ProgramWorkload
+from .shape import BLOCK_SCALED, PROGRAMS, Shape
 from .workload import Expression, Inputs, Workload
 
 _RANK = 16
+_SCALE_DEPTH = 128
 
 
 def workload_of(shape: Shape, device: torch.device, **options: Any) -> Workload:
     if shape.dtype == "4bit":
         return _FourBits(shape, device, **options)
+    if shape.epilogue in BLOCK_SCALED:
+        return _BlockScaled(shape, device, **options)
+    if shape.epilogue in PROGRAMS:
+        return ProgramWorkload(shape, device, **options)
     return (_Adapter if shape.epilogue == "adapter" else Workload)(shape, device, **options)
 
 
@@ -87,11 +93,45 @@ class _FourBits(Workload):
         return a @ values if bias is None else torch.addmm(bias, a, values)
 
 
+class _BlockScaled(Workload):
+    """The scales have the strides that `_scaled_mm` asks for."""
+
+    def make_inputs(self, copies: int) -> list[Inputs]:
+        return [*map(self._turned, super().make_inputs(copies))]
+
+    def blank_inputs(self) -> Inputs:
+        return self._turned(super().blank_inputs())
+
+    def last_resort(self, a: Tensor, b: Tensor, **inputs: Tensor) -> Tensor:
+        k, n = b.shape[-2:]
+        a_scale = inputs["a_scale"].repeat_interleave(_SCALE_DEPTH, -1)[..., :k]
+        b_scale = inputs["b_scale"].repeat_interleave(_SCALE_DEPTH, -2)[..., :k, :]
+        b_scale = b_scale.repeat_interleave(self._columns, -1)[..., :n]
+        return (a.float() * a_scale).bfloat16() @ (b.float() * b_scale).bfloat16()
+
+    @property
+    def _columns(self) -> int:
+        return BLOCK_SCALED[self.shape.epilogue]
+
+    def _sizes(self) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
+        blocks, columns = -(-self.shape.k // _SCALE_DEPTH), -(-self.shape.n // self._columns)
+        b_scale = (blocks, columns) if self._columns == 1 else (columns, blocks)
+        scales = {"a_scale": (blocks, self.shape.m), "b_scale": b_scale}
+        return super()._sizes() | {name: (it, torch.float32) for name, it in scales.items()}
+
+    def _turned(self, inputs: Inputs) -> Inputs:
+        names = ["a_scale"] if self._columns == 1 else ["a_scale", "b_scale"]
+        return inputs | {name: inputs[name].T for name in names}
+
+
 class _Adapter(Workload):
     """A sum with a second term of an adapter's depth, beside one product of joined operands."""
 
     def make_inputs(self, copies: int) -> list[Inputs]:
         return [*map(self._with_adapter, super().make_inputs(copies))]
+
+    def blank_inputs(self) -> Inputs:
+        return self._with_adapter(super().blank_inputs())
 
     def ours(self, tile: str | None = None) -> Expression:
         return lambda a, b, low_a, low_b, **_: fused_gemm(

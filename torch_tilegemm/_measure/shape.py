@@ -21,7 +21,18 @@ ACTIVATIONS = {
     "bias_silu": "silu",
 }
 SCALED = ("tensor_scales", "row_scales")
-EPILOGUES = ("none", "alpha_beta", *ACTIVATIONS, "accumulate_fp32", *SCALED, "adapter")
+BLOCK_SCALED = {"block_scales": 128, "column_block_scales": 1}  # Columns that share one.
+PROGRAMS = ("swiglu", "swiglu_gradient", "residual_squares", "relu_gradient")
+EPILOGUES = (
+    "none",
+    "alpha_beta",
+    *ACTIVATIONS,
+    "accumulate_fp32",
+    *SCALED,
+    *BLOCK_SCALED,
+    "adapter",
+    *PROGRAMS,
+)
 
 _MAX_ELEMENTS = 1 << 40  # Of a matrix, with its batch. No GPU holds as many.
 _MAX_GROUPS = 1 << 20
@@ -56,6 +67,8 @@ class Shape:
             raise ValueError(f"{self} is no Gram matrix: that has m equal to n, and is nt or tn")
         if self.dtype == "4bit" and (self.k if self.layout[1] == "t" else self.n) % 32:
             raise ValueError(f"{self} has a weight whose rows are no whole groups of 32")
+        if self.epilogue == "swiglu" and (self.n % 2 or self.gram):
+            raise ValueError(f"{self} has no b of two halves, for gate and up")
         if self.epilogue not in self._epilogues():
             what = "grouped" if self.grouped else self.dtype
             allowed = ", ".join(self._epilogues())
@@ -74,11 +87,11 @@ class Shape:
         if self.dtype == "4bit":
             return ("none", "bias")
         if dtype.itemsize == 1:
-            return ("none", *SCALED)
+            return ("none", *SCALED, *(BLOCK_SCALED if dtype.is_floating_point else ()))
         if dtype.is_complex:
             return ("none", "alpha_beta", "bias")
-        in_16_bits = ("accumulate_fp32", "adapter")
-        return [name for name in EPILOGUES if name not in in_16_bits or dtype.itemsize == 2]
+        in_16_bits = ("accumulate_fp32", "adapter", *PROGRAMS) if dtype.itemsize == 2 else ()
+        return ("none", "alpha_beta", *ACTIVATIONS, *SCALED, *in_16_bits)
 
     @property
     def grouped(self) -> bool:

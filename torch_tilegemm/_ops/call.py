@@ -51,6 +51,10 @@ class Call(NamedTuple):
     keywords: dict[str, Any] | None = None
     """For further terms, and 4-bit weights."""
 
+    @property
+    def device(self) -> torch.device:
+        return [*self.b, *self.tensors][0].device
+
     def arguments(self) -> tuple[Any, ...]:
         return self.a, self.b, self.program.text, self.tensors, self.numbers, *self.options
 

@@ -130,9 +130,18 @@ def explain(
     return plans[0] if plans else Plan("none")
 
 
-def candidates(a: Tensor, b: Right, *args: Any, **kwargs: Any) -> list[Plan]:
-    """The plans worth timing for `gemm`'s arguments, the predicted best first."""
-    return _formula_plans(True, a, b, args, kwargs)
+def candidates(
+    a: Lefts,
+    b: Rights,
+    epilogue: Callable[..., Any] | None = None,
+    inputs: Sequence[Tensor | float] = (),
+    **kwargs: Any,
+) -> list[Plan]:
+    """The plans worth timing for `explain`'s arguments, the predicted best first."""
+    if epilogue is None and isinstance(a, Tensor):
+        return _formula_plans(True, a, b, (), kwargs)
+    fused = call.lower(a, b, epilogue or call.bare, inputs, **kwargs)
+    return [Plan(**fields) for fields, *_ in _program_plans(True, fused)]
 
 
 def _formula_plans(
@@ -143,11 +152,14 @@ def _formula_plans(
     return [Plan(**fields) for fields, *_ in plans]
 
 
-def _plan_of(fused: call.Call, with_source: bool) -> Plan:
-    graph, device = parse(fused.program.text), [*fused.b, *fused.tensors][0].device
+def _program_plans(are_all: bool, fused: call.Call) -> Any:
     names = [argument.name for argument in ops._fused_gemm.default._schema.arguments]
     arguments = dict(zip(names, fused.arguments(), strict=False))
-    plans = ops._plans(device, False, **arguments, **fused.keywords or {})
+    return ops._plans(fused.device, are_all, **arguments, **fused.keywords or {})
+
+
+def _plan_of(fused: call.Call, with_source: bool) -> Plan:
+    graph, device, plans = parse(fused.program.text), fused.device, _program_plans(False, fused)
     if not plans:
         return Plan("none", program=str(graph))
     fields, variant, *_ = plans[0]

@@ -7,10 +7,6 @@
 namespace tilegemm::detail {
 namespace {
 
-// Blocks that find no tile hold up the others' loads. That shows most where groups are empty, which
-// the fit leaves out.
-constexpr double kBlockGroupFactor = 1.3;
-
 class PortableModel : PlanModel {
  public:
   using PlanModel::PlanModel;
@@ -47,13 +43,10 @@ class PortableModel : PlanModel {
     const auto load = [&](const OperandKey& operand, const Feed& feed, double lines) {
       // Most FMA tiles keep their operands MN-major, and transpose others element by element.
       const bool in_vectors =
-          feed.packed ||
-          (operand.regular &&
-           (!is_fma || (operand.type == sum_type(s_.type) && operand.major == Major::kMN)));
+          !is_fma || feed.packed ||
+          (operand.regular && operand.type == sum_type(s_.type) && operand.major == Major::kMN);
       return lines * tile_.block_k *
-             (in_vectors ? element_bytes(feed) * kBlockByteLoad
-              : is_fma   ? kFmaElementLoad
-                         : kBlockElementLoad);
+             (in_vectors ? element_bytes(feed) * kBlockByteLoad : kFmaElementLoad);
     };
     const double rows = std::min<double>(m_, tile_.block_m),
                  columns = std::min<double>(n_, tile_.block_n);

@@ -165,8 +165,15 @@ class PlanModel {
       return memory(operands, kReadShare) +
              memory(results * splits_ * result_bytes_, kPartialsShare);
     }
+    const double written = results * result_bytes_ * outputs_, evicted = uncached(written);
     return memory(operands + results * c_bytes_, kReadShare) +
-           memory(results * result_bytes_ * outputs_, kWriteShare);
+           memory(written * evicted, kWriteShare) +
+           memory(written * (1 - evicted), kCachedWriteShare);
+  }
+
+  // The share of a result that does not fit in the L2 cache.
+  double uncached(double bytes) const {
+    return std::max(0.0, 1 - kResultCacheShare * device_.l2_bytes / bytes);
   }
 
   // Of the loads of all blocks together, when a block's step takes `bytes` from the L2 cache.
@@ -194,10 +201,9 @@ class PlanModel {
 
   // The epilogue's arithmetic, in activations.
   double activates() const {
-    constexpr double kInstructions = 12;
     if (plan_.reduces) return 0;
     return s_.program.is_present
-               ? std::max(1.0, 1.0 * s_.program.cost) / kInstructions / plan_.products()
+               ? std::max(1.0, 1.0 * s_.program.cost) / kActivationInstructions / plan_.products()
                : s_.activation != Transform::kNone;
   }
 
@@ -208,8 +214,7 @@ class PlanModel {
     if (has_aligned_stores()) return 0;
     const double line_bytes = (s_.d_column_major ? m_ : n_) * result_bytes_;
     const double bytes = matrices_ * m_ * n_ * result_bytes_ * outputs_;
-    const double uncached = std::max(0.0, 1 - 0.5 * device_.l2_bytes / bytes);
-    return (kPartialSector + kUncachedSector * uncached) * 2 * bytes / line_bytes *
+    return (kPartialSector + kUncachedSector * uncached(bytes)) * 2 * bytes / line_bytes *
            std::ceil(line_bytes / run_bytes);
   }
 

@@ -154,9 +154,9 @@ class WgmmaModel : PlanModel {
   // Blocks that are in step all store at once, and then memory sets the pace of a large result.
   double burst() const {
     const double bytes = result_bytes_ * outputs_ + c_bytes_;
-    const double uncached = std::max(0.0, 1 - device_.l2_bytes / (matrices_ * m_ * n_ * bytes));
+    const double evicted = std::max(0.0, 1 - device_.l2_bytes / (matrices_ * m_ * n_ * bytes));
     const double stored = device_.multiprocessors * tile_.block_m * tile_.block_n * result_bytes_;
-    return tile_.pingpong || result_bytes_ < 4 ? 0 : kBurstFactor * uncached * memory(stored, 1);
+    return tile_.pingpong || result_bytes_ < 4 ? 0 : kBurstFactor * evicted * memory(stored, 1);
   }
 
   double decoded_step() const {
@@ -211,19 +211,19 @@ class WgmmaModel : PlanModel {
                     (unaligned > 0) * kUnalignedStep + kUnalignedLine * unaligned,
                 (s_.grouped() ? kGroupLoadLatency : kLoadLatency) / tile_.stages, decoded_step());
 
+    // Three consumers lack the registers to quantise 3 results. This only has to rule them out.
+    constexpr double kSpillPenalty = 2;
     const bool spills = consumers > 2 && s_.quantizes_results && s_.outputs > 2;
     // An epilogue hides behind the other consumer's main loop, or the other block's.
     const double loop = steps_ * step,
                  epilogue = wgmma_epilogue(consumers) * (1 + kPairCrowding * (sharing - 1)) *
-                            (spills ? kSpillFactor : 1) *
+                            (spills ? kSpillPenalty : 1) *
                             (thread_values(consumers) > 128 ? kManySumsFactor : 1);
     const double activations =
         activates() * kValuePingpongActivation * tile_.block_m * tile_.block_n / 128;
-    // A compiled program hides its reads better than the formula, which the constants are fitted
-    // to. With none to hide, the wider tile's saving of power wins under a long load.
     const double hiding = !s_.program.is_present               ? 1
-                          : plan_.products() == 2 || !c_bytes_ ? 1.07
-                          : cluster <= 2                       ? 0.93
+                          : plan_.products() == 2 || !c_bytes_ ? kPingpongProgramFactor
+                          : cluster <= 2                       ? kHiddenReadsFactor
                                                                : 1;
     const double pace =
         tile_.pingpong
