@@ -228,16 +228,18 @@ def test_the_logits_never_exist_whole(reduction):
 
 
 @pytest.mark.parametrize(
-    ("tokens", "words", "lengths"),
+    ("tokens", "words", "is_frozen", "lengths"),
     [
-        (8192, 128256, [2048] * 4),
-        (16384, 128256, [4096] * 4),
-        (8192, 32000, [4096] * 2),
-        (9000, 32000, [3072, 3072, 2856]),
+        (8192, 128256, False, [2048] * 4),
+        (16384, 128256, False, [4096] * 4),
+        (8192, 32000, False, [4096] * 2),
+        (9000, 32000, False, [3072, 3072, 2856]),
+        (4096, 128256, False, [2048] * 2),
+        (4096, 128256, True, [1024] * 4),
     ],
 )
-def test_chunks_are_whole_tiles_and_shorter_for_many_words(tokens, words, lengths):
+def test_chunks_are_whole_tiles_and_shorter_for_many_words(tokens, words, is_frozen, lengths):
     x, weight, labels = torch.empty(tokens, 1), torch.empty(words, 1), torch.zeros(tokens).long()
     layer = logits.OutputLayer(x, weight, None, labels, x.dtype, None, stores=True)
     whole = torch.empty(tokens, words, device="meta")
-    assert [len(room) for _, room in layer.chunks(whole)] == lengths
+    assert [len(room) for _, room in layer.chunks(whole, is_frozen)] == lengths

@@ -16,7 +16,8 @@ from ..registration import allocate_if
 
 # Each chunk reads and writes the weight's whole float32 gradient. This many tokens hide that.
 _CHUNK_TOKENS = 4096
-# With more words, chunks get as short as half of that, so as to hold a quarter of the logits.
+# With more words, chunks get as short as half of that, so as to hold a quarter of the logits. With
+# a frozen weight they get as short as a quarter, which still hides the reading of that.
 _FEW_WORDS = 1 << 16
 _TILE_ROWS = 256
 _ROW_ALIGNMENT = 64
@@ -149,10 +150,14 @@ class OutputLayer:
             b = self.weight if end is None else on_lines(self.weight, lambda it: it[None])
             self.products.run_into(outputs, self.x[tokens], b.mT, epilogue, *inputs, ends=ends)
 
-    def chunks(self, whole: Tensor | None = None) -> Iterator[tuple[slice, Tensor]]:
+    def chunks(
+        self, whole: Tensor | None = None, is_frozen: bool = False
+    ) -> Iterator[tuple[slice, Tensor]]:
         """Ranges of tokens, each with room for its logits: its rows of `whole`, if given."""
         tokens, words = self.x.shape[0], self.weight.shape[0]
-        for_memory = min(4, 2 * tokens // _CHUNK_TOKENS) if words > _FEW_WORDS else 0
+        # A 4-bit weight is decoded for each chunk.
+        shortest = _CHUNK_TOKENS // (4 if is_frozen and isinstance(self.weight, Tensor) else 2)
+        for_memory = min(4, tokens // shortest) if words > _FEW_WORDS else 0
         count = max(2, for_memory, -(-tokens // _CHUNK_TOKENS))
         size = max(1, -(-tokens // count))
         size += -size % _TILE_ROWS if size > 4 * _TILE_ROWS else 0

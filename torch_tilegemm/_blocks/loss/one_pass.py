@@ -116,7 +116,8 @@ def _loss_and_gradients(
     else:
         x_sum, weight_sum = _as_sums(kept, x, needs)
     finish_rows = _row_epilogue(softcap, z_loss > 0)
-    for tokens, stored in [(slice(0, None), whole)] if defers else layer.chunks():
+    chunks = [(slice(0, None), whole)] if defers else layer.chunks(is_frozen=not needs[1])
+    for tokens, stored in chunks:
         others, reference = _store_exponentials(layer, tokens, stored, label_logits[tokens])
         # As columns, they have one form whatever their length, and so one kernel.
         outputs = [it[tokens, None] for it in (losses, scales, label_terms)]
