@@ -118,7 +118,8 @@ def test_aten_path_blocks():
 @pytest.mark.parametrize(("architecture", "name"), EMULATED_TILES)
 def test_emulated_tile(architecture, name):
     together = CI_TILES[architecture]  # They then compile in parallel.
-    with emulator.attached(architecture, together if name in together else [name]):
+    alone = [name, "mma_64x64"] if name.startswith("decoding") else [name]  # For what it refuses.
+    with emulator.attached(architecture, together if name in together else alone):
         check_tile(name, CPU, examples=40)
 
 

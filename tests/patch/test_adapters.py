@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from torch_tilegemm import summary
 from torch_tilegemm._tools.bench.model_jobs import round_to_four_bits
 
 from .models import assert_close, assert_same_step, batch, build, step, twins
@@ -45,6 +46,19 @@ KINDS = {
 def test_a_step_is_stock_s(kind, monkeypatch):
     monkeypatch.setattr("torch._inductor.config.fallback_random", True)  # For eager's masks.
     assert_same_step(*twins(adapted(**KINDS[kind])), loss=1, graphs=None)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_a_trained_copy_of_the_output_layer_is_fused(when):
+    def adapt(model):
+        torch.manual_seed(0)
+        return peft.get_peft_model(model, config(modules_to_save=["lm_head"]))
+
+    model = build(**SIZES, initializer_range=0.1)
+    pair = twins(adapt(model)) if when == "before" else [*map(adapt, twins(model))]
+    assert_same_step(*pair, loss=1, graphs=None)
+    assert "linear_cross_entropy" in summary(pair[0])
 
 
 @pytest.mark.slow

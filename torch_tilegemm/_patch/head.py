@@ -10,7 +10,7 @@ from torch import nn
 from .._compiler.logits.form import is_worth_fusing
 from .._compiler.logits.lazy import is_sharding_hook, lazy_logits, snapshots
 from .._ops.operands import autocast_type
-from . import override
+from . import override, survey
 from .conditions import fits_linear, has_global_hooks, hooks_of, is_plain_linear, watcher
 from .override import Method, Override
 from .record import Part, Record
@@ -33,9 +33,14 @@ class FindsOutputLayer(Override):
     def find(self, model: nn.Module) -> None:
         for name in self.names:
             with contextlib.suppress(AttributeError):
-                layer = model.get_submodule(name)
-                if not any(isinstance(it, OutputLayer) for it in override.overrides_of(layer)):
-                    override.install(layer, OutputLayer(self.record.part(name, _NOT_CALLED)))
+                layer, part = model.get_submodule(name), self.record.part(name, _NOT_CALLED)
+                for copy in (copies := survey.copies_in(layer)) or [layer]:
+                    parts = [
+                        it.part for it in override.overrides_of(copy) if type(it) is OutputLayer
+                    ]
+                    # A copy that was made after `patch` reports to a copy of the record.
+                    if not parts or (copies and part not in parts):
+                        override.install(copy, OutputLayer(part))
 
 
 @dataclass(frozen=True)

@@ -34,11 +34,12 @@ class Override:
 
 
 def install(module: nn.Module, override: Override) -> None:
-    """It goes round those that the module has."""
+    """It goes round those of other kinds that the module has, and replaces one of its own."""
     if not hasattr(type(module), "_tilegemm_stock"):
         stock: Any = type(module)
         module.__class__ = _subclass(stock)
-    vars(module)["_tilegemm_overrides"] = (*overrides_of(module), override)
+    others = (it for it in overrides_of(module) if type(it) is not type(override))
+    vars(module)["_tilegemm_overrides"] = (*others, override)
 
 
 def remove(module: nn.Module) -> None:

@@ -42,6 +42,13 @@ def output_layers(model: nn.Module) -> list[str]:
     return [names[it] for it in last if it not in stacked]
 
 
+def copies_in(wrapper: nn.Module) -> list[nn.Module]:
+    """Of one linear layer, if it holds nothing else, as for PEFT's `modules_to_save`."""
+    owners = [it for it in wrapper.modules() if any(True for _ in it.parameters(recurse=False))]
+    are_alike = all(map(is_plain_linear, owners)) and len({it.out_features for it in owners}) == 1
+    return owners if are_alike and len(owners) > 1 else []
+
+
 def _named_output_layer(module: nn.Module) -> Any:
     getter = getattr(module, "get_output_embeddings", None)
     return getter() if getter else getattr(module, "lm_head", None)
