@@ -249,15 +249,32 @@ void autograd_kernel(const c10::OperatorHandle&, c10::DispatchKeySet keys, Stack
 #endif
 }
 
+bool holds_tangent(const c10::IValue& argument) {
+  if (argument.isTensorList()) return std::ranges::any_of(argument.toListRef(), holds_tangent);
+  return argument.isTensor() && tangent_of(argument.toTensor()).defined();
+}
+
+// It would otherwise pass for zero.
+void refuse_tangents(const c10::OperatorHandle& op, const Stack& stack) {
+  TORCH_CHECK_NOT_IMPLEMENTED(
+      std::ranges::none_of(torch::jit::last(stack, op.schema().arguments().size()), holds_tangent),
+      "tilegemm: forward-mode derivatives are not supported with a function or a QuantizedWeight");
+}
+
+// Python sees to it that none of these ops' arguments needs a gradient.
+void no_derivative_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
+  refuse_tangents(op, *stack);
+  op.redispatchBoxed(keys & c10::after_autograd_keyset, stack);
+}
+
 // Python derives a program's gradients, but a call that needs none does not pay for it.
 void program_autograd_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                              Stack* stack) {
+  refuse_tangents(op, *stack);
   bool needs_gradient = false;
   const auto look_at = [&](const c10::IValue& argument) {
-    if (!argument.isTensor() || !argument.toTensor().defined()) return;
-    TORCH_CHECK_NOT_IMPLEMENTED(!tangent_of(argument.toTensor()).defined(),
-                                "tilegemm.fused_gemm: forward-mode derivatives are not supported");
-    needs_gradient |= argument.toTensor().requires_grad();
+    needs_gradient |=
+        argument.isTensor() && argument.toTensor().defined() && argument.toTensor().requires_grad();
   };
   const auto arguments = torch::jit::last(*stack, kFused.argument_count);
   look_at(arguments[0]);
@@ -307,8 +324,8 @@ TORCH_LIBRARY_IMPL(tilegemm, Autograd, library) {
                Kernel::makeFromBoxedFunction<autograd_kernel<kGrouped, 2>>());
   library.impl("gemm_", Kernel::makeFromBoxedFunction<in_place_autograd_kernel>());
   library.impl("_fused_gemm", Kernel::makeFromBoxedFunction<program_autograd_kernel>());
-  library.impl("_fused_gemm_into", Kernel::makeFallthrough());
-  library.impl("_encoded_gemm", Kernel::makeFallthrough());
+  for (const char* name : {"_fused_gemm_into", "_encoded_gemm", "_decode"})
+    library.impl(name, Kernel::makeFromBoxedFunction<no_derivative_kernel>());
 }
 
 TORCH_LIBRARY_IMPL(tilegemm, ADInplaceOrView, library) {

@@ -184,7 +184,6 @@ TORCH_LIBRARY_FRAGMENT(tilegemm, library) {
   library.impl("_decode", c10::DispatchKey::CPU, decode<false>);
   library.impl("_decode", c10::DispatchKey::CUDA, decode<false>);
   library.impl("_decode", c10::DispatchKey::Meta, decode<true>);
-  library.impl("_decode", c10::DispatchKey::Autograd, torch::CppFunction::makeFallthrough());
 }
 
 }  // namespace tilegemm::detail

@@ -8,7 +8,7 @@ import torch
 from torch import func
 
 from tests.support.data import assert_same, integers, normal
-from torch_tilegemm import gemm, gemm_, grouped_gemm, reference
+from torch_tilegemm import QuantizedWeight, gemm, gemm_, grouped_gemm, reference
 
 pytestmark = pytest.mark.filterwarnings("error:There is a performance drop")
 
@@ -130,3 +130,34 @@ def test_transformations_agree_with_the_reference(device, name, loss):
     plain = TRANSFORMATIONS["grad" if name == "functionalize" else name]
     actual = TRANSFORMATIONS[name](functools.partial(loss, torch.ops.tilegemm))(weight, x)
     torch.testing.assert_close(actual, plain(functools.partial(loss, reference))(weight, x))
+
+
+def four_bits(x, scales=None):
+    codes = torch.full((32, 16), 0x9F, dtype=torch.uint8, device=x.device)
+    return QuantizedWeight(codes, x.new_ones(32, 1) if scales is None else scales, "nf4")
+
+
+def written(a, b, **options):
+    c = torch.zeros_like(a)
+    gemm_(c, a, b, **options)
+    return c
+
+
+WITHOUT_FORWARD_MODE = {
+    "a, beside 4 bits": lambda x, other: gemm(x, four_bits(other).T),
+    "a bias, beside 4 bits": lambda x, other: gemm(other, four_bits(other).T, bias=x[0]),
+    "the scales of 4 bits": lambda x, other: gemm(other, four_bits(other, x[:, :1]).T),
+    "the same, in a program": lambda x, other: gemm(
+        other, four_bits(other, x[:, :1]).T, activation=torch.sin
+    ),
+    "the same, decoded": lambda x, other: four_bits(other, x[:, :1]).dequantize(),
+    "in place, beside 4 bits": lambda x, other: written(x, four_bits(other).T),
+    "in place, with a function": lambda x, other: written(x, other, activation=torch.sin),
+}
+
+
+@pytest.mark.parametrize("name", WITHOUT_FORWARD_MODE)
+def test_no_tangent_passes_for_zero(device, name):
+    x, other = torch.randn(2, 32, 32, device=device)
+    with pytest.raises(NotImplementedError, match="forward-mode"):
+        func.jvp(lambda it: WITHOUT_FORWARD_MODE[name](it, other), (x,), (x,))
