@@ -244,7 +244,7 @@ def test_no_torch_yet_then_both_ends_of_the_range(source, empty):
 
 def run_op_tests(environment):
     environment.pip("install", "expecttest", "hypothesis", "pytest-xdist", "peft", "transformers")
-    tests = [ROOT / "tests" / name for name in ("binding", "programs", "blocks")]
+    tests = [ROOT / "tests" / name for name in ("ops", "program", "blocks", "compiler", "patch")]
     environment.run("-m", "pytest", "-p", "no:cacheprovider", "-k", "not emulat", *tests)
 
 
