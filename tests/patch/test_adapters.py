@@ -43,9 +43,9 @@ KINDS = {
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*lora_bias")
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_step_is_stock_s(kind, monkeypatch):
-    monkeypatch.setattr("torch._inductor.config.fallback_random", True)  # For eager's masks.
-    assert_same_step(*twins(adapted(**KINDS[kind])), loss=1, graphs=None)
+def test_a_step_is_stock_s(kind):
+    with torch._inductor.config.patch(fallback_random=True):  # For eager's masks.
+        assert_same_step(*twins(adapted(**KINDS[kind])), loss=1, graphs=None)
 
 
 @pytest.mark.slow

@@ -12,6 +12,7 @@ from torch._C._dynamo import eval_frame
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+_HAS_EXPORT_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
 _autograd_settings = threading.RLock()
 
 
@@ -59,8 +60,8 @@ def plain_autograd() -> Iterator[None]:
 
 
 def is_exporting() -> bool:
-    """torch 2.11's own answers True under any compilation."""
-    return torch.compiler._is_exporting_flag
+    """torch 2.11's own answers True under any compilation. Its flag is gone from torch 2.16."""
+    return torch.compiler._is_exporting_flag if _HAS_EXPORT_FLAG else torch.compiler.is_exporting()
 
 
 def never_compiled(function: Function) -> Function:
