@@ -118,6 +118,7 @@ def test_a_checkpointed_output_layer(reentrant):
     head.assert_same(use, ["computed"] if reentrant else ["fused", "computed"])
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_a_scripted_loss():
     scripted = torch.jit.script(torch.nn.CrossEntropyLoss())
     Head().assert_same(

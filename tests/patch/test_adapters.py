@@ -1,9 +1,11 @@
 """PEFT's adapters keep their meaning under `patch`, on plain weights and on bitsandbytes'."""
 
+import pickle
+
 import pytest
 import torch
 
-from torch_tilegemm import summary
+from torch_tilegemm import patch, summary, unpatch
 from torch_tilegemm._tools.bench.model_jobs import round_to_four_bits
 
 from .models import assert_close, assert_same_step, batch, build, step, twins
@@ -116,3 +118,14 @@ def test_checkpointing_recomputes_no_down_projection(bits):
     # Forward's is the only one whose first operand is as wide as the MLP, but for the sum of gate
     # and up in backward.
     assert sum(it.input_shapes[0] == [18, 192] for it in calls) == 2 * 2
+
+
+def test_checkpointing_outlives_a_pickle_and_unpatch():
+    model = build()
+    model.gradient_checkpointing_enable()
+    layer = model.model.layers[0]
+    function = layer._gradient_checkpointing_func
+    patch(model)
+    assert pickle.loads(pickle.dumps(layer))._gradient_checkpointing_func.func is function.func
+    unpatch(model)
+    assert layer._gradient_checkpointing_func is function

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from tests.pytorch.test_distributed import whole
 from torch_tilegemm import patch, summary, unpatch
@@ -55,9 +55,9 @@ def run_rank(rank, store):
             assert "were computed" not in summary(model)
             assert_close([whole(it) for it in found], gradients)
 
-    def shard(model, units):
+    def shard(model, units, **options):
         for unit in (*units(model), model):
-            fully_shard(unit, mesh=mesh)
+            fully_shard(unit, mesh=mesh, **options)
         return model
 
     ddp = torch.nn.parallel.DistributedDataParallel
@@ -68,6 +68,10 @@ def run_rank(rank, store):
         check(model, **ALL)
     check(unpatch(model))
     check(patch(model), **ALL)
+
+    # To cast its arguments, FSDP copies every container among them.
+    casting = MixedPrecisionPolicy(param_dtype=torch.float32)
+    check(shard(patch(copy.deepcopy(stock)), blocks_and_head, mp_policy=casting), **ALL)
 
     # FSDP's hook is lost if a view is changed in place.
     model = shard(patch(copy.deepcopy(stock)), blocks_and_head)

@@ -219,7 +219,8 @@ def test_the_user_s_own_compile_keeps_the_gains(name):
 def test_export_and_tracers_get_stock_ops(strict):
     model = patch(nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 5)), verbose=False)
     x = torch.randn(3, 8)
-    traced = [torch.export.export(model, (x,), strict=strict).module(), torch.jit.trace(model, x)]
+    traced = [torch.export.export(model, (x,), strict=strict).module()]
+    traced += [torch.jit.trace(model, x)] if hasattr(torch.jit, "trace") else []
     for it in (*traced, torch.fx.symbolic_trace(model)):
         assert "tilegemm" not in it.code
         torch.testing.assert_close(it(x), model(x))

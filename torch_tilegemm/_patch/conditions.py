@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
+from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 from torch.nn import functional
 from torch.nn.modules import module as global_hooks
 from torch.overrides import _get_current_function_mode_stack
@@ -30,7 +31,7 @@ def watcher(allows_dispatch: bool = False) -> str | None:
         return None
     if torch._C._len_torch_dispatch_stack() and not allows_dispatch:
         return "a TorchDispatchMode is active, as under selective checkpointing"
-    if torch._C._is_tracing() or torch.fx._symbolic_trace._is_fx_tracing_flag:
+    if torch._C._is_tracing() or is_fx_symbolic_tracing():
         return "it is being traced"
     return None
 

@@ -53,19 +53,16 @@ class OutputLayer(Override):
         if not hooks or not all(map(is_sharding_hook, hooks)) or has_global_hooks():
             return stock(module, *args, **kwargs)
         dtypes: list[torch.dtype] = []
-        result = stock(
-            module,
-            *args,
-            **kwargs,
-            **{"_operands_for": dtypes} if "forward" not in vars(module) else {},
-        )
+        # A function, since the hooks copy any container among the arguments.
+        request = {} if "forward" in vars(module) else {"_on_operands": dtypes.append}
+        result = stock(module, *args, **kwargs, **request)
         if not dtypes:
             return result
         tokens, weight, bias = result
         return lazy_logits(tokens, weight, bias, dtypes[0], self.part.on_logits)
 
     def forward(self, stock: Method, module: Any, /, *args: Any, **kwargs: Any) -> Any:
-        dtypes = kwargs.pop("_operands_for", None)
+        on_operands = kwargs.pop("_on_operands", None)
         if torch.compiler.is_dynamo_compiling():
             logits = stock(module, *args, **kwargs)
             if not watcher():
@@ -84,9 +81,9 @@ class OutputLayer(Override):
             self.part.note("ran as it is: it had too few logits to gain")
             return stock(module, *args)
         tokens, weight, bias = snapshots(tokens, weight, bias)
-        if dtypes is None:
+        if on_operands is None:
             return lazy_logits(tokens, weight, bias, autocast_type(tokens), self.part.on_logits)
-        dtypes.append(autocast_type(tokens))
+        on_operands(autocast_type(tokens))
         return tokens, weight, bias
 
     def _obstacle(self, module: nn.Module, args: Any, kwargs: Any) -> str | None:

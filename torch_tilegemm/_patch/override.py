@@ -15,6 +15,8 @@ from torch import nn
 Method = Callable[..., Any]
 
 _CHECKPOINT = "_gradient_checkpointing_func"
+# Where its value is meanwhile. To torch 2.11's Dynamo, a property hides the entry of its own name.
+_KEPT_CHECKPOINT = "_tilegemm_checkpoint"
 
 
 class Override:
@@ -38,6 +40,7 @@ def install(module: nn.Module, override: Override) -> None:
     if not hasattr(type(module), "_tilegemm_stock"):
         stock: Any = type(module)
         module.__class__ = _subclass(stock)
+        _rename(vars(module), _CHECKPOINT, _KEPT_CHECKPOINT)
     others = (it for it in overrides_of(module) if type(it) is not type(override))
     vars(module)["_tilegemm_overrides"] = (*others, override)
 
@@ -47,6 +50,7 @@ def remove(module: nn.Module) -> None:
     vars(module).pop("_tilegemm_overrides", None)
     if stock := vars(type(module)).get("_tilegemm_stock"):
         module.__class__ = stock
+        _rename(vars(module), _KEPT_CHECKPOINT, _CHECKPOINT)
 
 
 def overrides_of(module: nn.Module) -> tuple[Override, ...]:
@@ -93,9 +97,9 @@ def _subclass(stock: Any) -> type[nn.Module]:
 
 
 def _checkpoint_of(module: nn.Module) -> Method:
-    if _CHECKPOINT not in module.__dict__:
+    if _KEPT_CHECKPOINT not in module.__dict__:
         raise AttributeError(_CHECKPOINT)
-    method: Method = module.__dict__[_CHECKPOINT]
+    method: Method = module.__dict__[_KEPT_CHECKPOINT]
     for override in () if torch.compiler.is_compiling() else overrides_of(module):
         if type(override).checkpoint is not Override.checkpoint:
             method = functools.partial(override.checkpoint, method, module)
@@ -103,7 +107,12 @@ def _checkpoint_of(module: nn.Module) -> Method:
 
 
 def _set_checkpoint(module: nn.Module, method: Method) -> None:
-    vars(module)[_CHECKPOINT] = method
+    vars(module)[_KEPT_CHECKPOINT] = method
+
+
+def _rename(state: dict[str, Any], old: str, new: str) -> None:
+    if old in state:
+        state[new] = state.pop(old)
 
 
 def _copy_with_override(module: nn.Module, memo: dict[int, Any]) -> nn.Module:
@@ -116,4 +125,5 @@ def _pickle_without_override(module: Any, protocol: int) -> tuple[Any, ...]:
     """So that it loads without this package."""
     state = dict(module.__getstate__())
     state.pop("_tilegemm_overrides", None)
+    _rename(state, _KEPT_CHECKPOINT, _CHECKPOINT)
     return object.__new__, (module._tilegemm_stock,), state
