@@ -11,12 +11,12 @@ from .._ops import call
 from .._ops.api import fused_gemm, gemm
 from .._ops.four_bit import quantize_weight
 from .._ops.quantized_weight import QuantizedWeight
+from .._ops.scales import BLOCK
 from .programs import ProgramWorkload
 from .shape import BLOCK_SCALED, PROGRAMS, Shape
 from .workload import Expression, Inputs, Workload
 
 _RANK = 16
-_SCALE_DEPTH = 128
 
 
 def workload_of(shape: Shape, device: torch.device, **options: Any) -> Workload:
@@ -104,8 +104,8 @@ class _BlockScaled(Workload):
 
     def last_resort(self, a: Tensor, b: Tensor, **inputs: Tensor) -> Tensor:
         k, n = b.shape[-2:]
-        a_scale = inputs["a_scale"].repeat_interleave(_SCALE_DEPTH, -1)[..., :k]
-        b_scale = inputs["b_scale"].repeat_interleave(_SCALE_DEPTH, -2)[..., :k, :]
+        a_scale = inputs["a_scale"].repeat_interleave(BLOCK, -1)[..., :k]
+        b_scale = inputs["b_scale"].repeat_interleave(BLOCK, -2)[..., :k, :]
         b_scale = b_scale.repeat_interleave(self._columns, -1)[..., :n]
         return (a.float() * a_scale).bfloat16() @ (b.float() * b_scale).bfloat16()
 
@@ -114,7 +114,7 @@ class _BlockScaled(Workload):
         return BLOCK_SCALED[self.shape.epilogue]
 
     def _sizes(self) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
-        blocks, columns = -(-self.shape.k // _SCALE_DEPTH), -(-self.shape.n // self._columns)
+        blocks, columns = -(-self.shape.k // BLOCK), -(-self.shape.n // self._columns)
         b_scale = (blocks, columns) if self._columns == 1 else (columns, blocks)
         scales = {"a_scale": (blocks, self.shape.m), "b_scale": b_scale}
         return super()._sizes() | {name: (it, torch.float32) for name, it in scales.items()}

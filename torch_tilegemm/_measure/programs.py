@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._ops.api import fused_gemm
+from .._ops.transforms import function_of, value_and_gradient
 from .workload import Expression, Inputs, Workload
 
 Results = tuple[Tensor, ...]
@@ -18,9 +19,8 @@ def _swiglu(gate: Tensor, up: Tensor) -> Results:
 
 
 def _swiglu_gradient(gradient: Tensor, gate: Tensor, up: Tensor) -> Results:
-    sigmoid = gate.sigmoid()
-    silu = gate * sigmoid
-    return gradient * up * (sigmoid + silu * (1 - sigmoid)), gradient * silu, silu * up
+    silu, gate_gradient = value_and_gradient(function_of("silu"), gate, gradient * up)
+    return gate_gradient, gradient * silu, silu * up
 
 
 def _stock_swiglu_gradient(gradient: Tensor, gate: Tensor, up: Tensor) -> Results:

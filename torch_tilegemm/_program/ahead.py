@@ -47,7 +47,7 @@ def result_of(key: Hashable, make: Callable[[], T]) -> T:
 
 
 def in_spare_time(work: Callable[[], object]) -> None:
-    """`work` may fail, or never start: whoever needs its result does it again."""
+    """`work` may never start, and an error of its own is left for a call that needs it to meet."""
 
     def run() -> None:
         caller.is_spare = True
