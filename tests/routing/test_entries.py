@@ -72,6 +72,7 @@ def every_gpu_form(device):
         lambda: torch._int_mm(a[0].char(), b[0].char()),
         lambda: torch._int_mm(a[0].char(), b[0].char().contiguous(), out=c[0].int()),
         lambda: torch._scaled_mm(a8, b8, two, two, out_dtype=wide),
+        lambda: torch._scaled_mm(a8, b8, two, two, c[0, 0], out_dtype=half),
         lambda: torch._scaled_mm(a8, b8, rows, columns, c[0, 0], out_dtype=half),
         lambda: functional.scaled_mm(a8, b8, two, by_tensor, two, by_tensor),
         lambda: functional.scaled_mm(a8, b8, rows, by_rows, columns, by_rows),
