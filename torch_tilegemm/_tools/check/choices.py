@@ -10,6 +10,7 @@ from typing import Protocol, TypeVar
 
 import torch
 
+from ..._ops.scales import BLOCK as SCALE_BLOCK
 from ...reference import TRANSFORMS
 from .case import View
 
@@ -22,7 +23,6 @@ REAL = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 COMPLEX = (torch.complex64, torch.complex128)
 _PROMOTABLE = (*REAL, *COMPLEX, torch.int8)
 OPERANDS = (*_PROMOTABLE, *FLOAT8)
-SCALE_BLOCK = 128
 
 
 class Pick(Protocol):

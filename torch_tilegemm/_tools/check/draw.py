@@ -8,8 +8,9 @@ from typing import Any
 import torch
 
 from ..._ops.plans import Tile
+from ..._ops.scales import BLOCK as SCALE_BLOCK
 from .case import Case, View
-from .choices import FLOAT8, OPERANDS, REAL, SCALE_BLOCK, Draw, Pick, usual_result
+from .choices import FLOAT8, OPERANDS, REAL, Draw, Pick, usual_result
 from .forcing import forced, with_plan, with_tile
 from .program import ENDINGS, STEPS, RandomProgram
 
