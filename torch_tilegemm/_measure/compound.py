@@ -11,7 +11,7 @@ from .._ops import call
 from .._ops.api import fused_gemm, gemm
 from .._ops.four_bit import quantize_weight
 from .._ops.quantized_weight import QuantizedWeight
-from .._ops.scales import BLOCK
+from .._ops.scales import BLOCK, times_block_scales
 from .programs import ProgramWorkload
 from .shape import BLOCK_SCALED, PROGRAMS, Shape
 from .workload import Expression, Inputs, Workload
@@ -103,11 +103,9 @@ class _BlockScaled(Workload):
         return self._turned(super().blank_inputs())
 
     def last_resort(self, a: Tensor, b: Tensor, **inputs: Tensor) -> Tensor:
-        k, n = b.shape[-2:]
-        a_scale = inputs["a_scale"].repeat_interleave(BLOCK, -1)[..., :k]
-        b_scale = inputs["b_scale"].repeat_interleave(BLOCK, -2)[..., :k, :]
-        b_scale = b_scale.repeat_interleave(self._columns, -1)[..., :n]
-        return (a.float() * a_scale).bfloat16() @ (b.float() * b_scale).bfloat16()
+        left = times_block_scales(a.float(), inputs["a_scale"]).bfloat16()
+        right = times_block_scales(b.float(), inputs["b_scale"]).bfloat16()
+        return left @ right
 
     @property
     def _columns(self) -> int:

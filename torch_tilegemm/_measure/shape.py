@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 import torch
 
+from .._ops.scales import BLOCK
+
 DTYPES = {
     name: getattr(torch, name)
     for name in (
@@ -21,7 +23,7 @@ ACTIVATIONS = {
     "bias_silu": "silu",
 }
 SCALED = ("tensor_scales", "row_scales")
-BLOCK_SCALED = {"block_scales": 128, "column_block_scales": 1}  # Columns that share one.
+BLOCK_SCALED = {"block_scales": BLOCK, "column_block_scales": 1}  # Columns that share one.
 PROGRAMS = ("swiglu", "swiglu_gradient", "residual_squares", "relu_gradient")
 EPILOGUES = (
     "none",
