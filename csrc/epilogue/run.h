@@ -69,6 +69,11 @@ struct Run {
            (rows_on * matrix.row_stride + matrices_on * matrix.inner_stride);
   }
 
+  template <class Stored>
+  TILEGEMM_DEVICE bool is_whole(const Matrix& matrix) const {
+    return is_whole(first<Stored>(matrix), down ? matrix.row_stride : matrix.column_stride);
+  }
+
  private:
   template <class Stored>
   TILEGEMM_DEVICE bool is_whole(const Stored* address, int64_t step) const {

@@ -23,9 +23,29 @@ struct EpilogueKernel {
     TileWalk<Program, Sum, kEpilogueRows, kEpilogueColumns, kThreads> walk(launch, item,
                                                                            arch::thread_index());
     walk.finish_rows(0, [&](int product, int, int, const auto& run) TILEGEMM_INLINE_LAMBDA {
-      return run.template read<Sum, Sum>(product == 0 ? launch.a : launch.b);
+      const Matrix& sums = product == 0 ? launch.a : launch.b;
+      return run.template is_whole<Sum>(sums) ? add_up<true>(launch, sums, run)
+                                              : add_up<false>(launch, sums, run);
     });
     walk.finish_columns(kEpilogueRows);
+  }
+
+  // In the reduce kernel's order. All the loads go first.
+  template <bool kWhole, int kLength>
+  static TILEGEMM_DEVICE Array<Sum, kLength> add_up(const Launch& launch, Matrix sums,
+                                                    const Run<kLength>& run) {
+    Array<Sum, kLength> parts[kMostStoredSplits] = {};
+    TILEGEMM_UNROLL
+    for (int split = 0; split < kMostStoredSplits; ++split) {
+      if (split < launch.stored_splits) parts[split] = run.template read<Sum, Sum, kWhole>(sums);
+      sums.data = static_cast<Sum*>(sums.data) + launch.split_stride;
+    }
+    TILEGEMM_UNROLL
+    for (int i = kLength; i < kMostStoredSplits * kLength; ++i) {
+      if (i / kLength < launch.stored_splits)
+        parts[0][i % kLength] = plus(parts[0][i % kLength], parts[i / kLength][i % kLength]);
+    }
+    return parts[0];
   }
 };
 

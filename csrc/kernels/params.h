@@ -188,6 +188,7 @@ struct Launch {
 
   // The rest is seldom read. It comes last, since a kernel waits for each cache line that it needs.
   void* second_b = nullptr;  // Of a pair, which share their strides.
+  int stored_splits = 1;     // For the epilogue kernel to add up. They are `split_stride` apart.
 
   // Math::kSplit: an operand is three bfloat16 planes, this many elements apart. A wgmma tile takes
   // a as it is, and flags its rows.
@@ -227,6 +228,7 @@ struct SmallLaunch {
 
 // The epilogue kernel's tile.
 inline constexpr int kEpilogueRows = 32, kEpilogueColumns = 256, kEpilogueThreads = 256;
+inline constexpr int kMostStoredSplits = 4;  // The reduce kernel is faster for more.
 
 // For a launch whose tiles are counted.
 constexpr ItemOrder order_items(const Launch& launch, uint32_t band,

@@ -98,7 +98,7 @@ class Execution {
     const int64_t count = launch.splits + carried;
     const bool ends_here = !program_ && plan_.mirrored != Mirrored::kSums;
     if (ends_here && at.k + launch.k == depth()) return reduce(launch, sums, count, formula);
-    if (count > 1) reduce(launch, sums, count, storing_in(sums));
+    if (count > 1 && !plan_.program_adds_up(count)) reduce(launch, sums, count, storing_in(sums));
   }
 
   Launch slice_at(const Corner& at, int product) const {

@@ -128,6 +128,11 @@ struct Plan {
     const int64_t splits = slice.k > split_depth ? ceil_div(slice.k, split_depth) : 1;
     return std::max<int64_t>(1 + turns, splits + (slice.k < key.k));
   }
+  // Whether the epilogue kernel adds up that many planes, with no reduce kernel before it.
+  bool program_adds_up(int64_t planes) const {
+    return key.program.is_present && mirrored != Mirrored::kSums && slice.k == key.k &&
+           planes <= kMostStoredSplits;
+  }
   // They are laid out like d if they can be, so that the reduce kernel keeps to one axis.
   bool has_partials_by_column() const {
     return key.d_column_major && parts == 1 && mirrored != Mirrored::kSums;

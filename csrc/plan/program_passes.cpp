@@ -92,8 +92,10 @@ void ProgramPasses::finish(const Launch& slice, const Matrix& first_sums,
                 .batch = slice.batch,
                 .a = first_sums,
                 .b = second_sums,
+                .split_stride = plan_.scratch.partials.plane_stride,
                 .groups = slice.groups,
-                .epilogue = slice.epilogue};
+                .epilogue = slice.epilogue,
+                .stored_splits = plan_.program_adds_up(slice.splits) ? int(slice.splits) : 1};
   direct_reductions(launch);
   launch_group_index(launch, kEpilogueRows, device_, stream_);
   arrange_tiles(launch, kEpilogueTile, device_);
