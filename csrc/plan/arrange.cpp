@@ -100,6 +100,13 @@ void arrange_tiles(Launch& launch, const Tile& tile, const Device& device) {
   const int64_t bands = std::max<int64_t>(1, std::llround(lines / std::max(square, cached)));
   launch.order = order_items(launch, ceil_div(lines, bands), by_columns);
   launch.order.items = items;
+
+  // A round that ends inside a line of its band leaves an operand's tile to be read from memory
+  // twice. So a few blocks stay out, unless that would take one more round.
+  const int64_t even = clusters - clusters % launch.order.band;
+  if (launch.groups.axis == Groups::Axis::kNone && cached < square && 16 * even >= 15 * clusters &&
+      ceil_div(items, even) == ceil_div(items, clusters))
+    launch.blocks = even * cluster;
 }
 
 }  // namespace tilegemm::detail
