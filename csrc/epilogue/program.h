@@ -39,10 +39,11 @@ constexpr int place_among(uint32_t slots, int slot = kInputSlots) {
 struct ProgramBase {
   using Value = float;  // Of its reductions.
   static constexpr int kProducts = 1;
-  // These two have a bit for each slot. Vectors are read as 32-bit values. Matrices are aligned and
-  // 16-bit, and each subtile reads them once, in order.
+  // These three have a bit for each slot. Vectors are read as 32-bit values. Matrices are aligned,
+  // and each subtile reads them once, in order. They are 16-bit, but for the wide ones.
   static constexpr uint32_t kStagedVectors = 0;
   static constexpr uint32_t kStagedMatrices = 0;
+  static constexpr uint32_t kWideMatrices = 0;
   static constexpr bool kQuantizes = false;  // Some outputs are e4m3, with block scales.
   static constexpr int kRun = 0;  // The length of its aligned runs, or 0 for the kernel's choice.
   static constexpr bool kHasAnyOrder = false;  // Its outputs may be column-major.

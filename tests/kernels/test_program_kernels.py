@@ -13,6 +13,7 @@ import torch
 
 import torch_tilegemm
 from tests import emulator
+from tests.support.data import assert_same, integers
 from torch_tilegemm import _spec, reference
 from torch_tilegemm._build import BuildError, Kernels, toolchain
 from torch_tilegemm._build.driver import find_notes
@@ -148,6 +149,33 @@ def test_emulated_tile(architecture, name, case):
 @pytest.mark.parametrize("tile", real_tiles(None) or [None], ids=lambda tile: tile and tile.name)
 def test_gpu_tile(tile, case):
     check(case, tile, "cuda", blocks=17)
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("error:.*unfused")
+@pytest.mark.parametrize("wide_first", [False, True])
+@pytest.mark.parametrize("name", ["wgmma_128x256", "wgmma_pingpong_128x128", "wgmma_64x64"])
+def test_inputs_of_two_widths_share_the_slabs(name, wide_first):
+    if name not in [it.name for it in torch_tilegemm.tiles("cuda")]:
+        pytest.skip("needs Hopper")
+    m, n, k = 2200, 4264, 72
+    a, b, narrow = (integers(it, "cuda", torch.bfloat16) for it in [(m, k), (k, n), (m, n)])
+    inputs = [narrow, 1000 * integers((m, n), "cuda", torch.float32)][:: -1 if wide_first else 1]
+    arguments = a, b, lambda y, first, second: y + first - 2 * second, *inputs
+    options = {"out_dtype": torch.float32, "tile": name}
+    assert_same(*(it.fused_gemm(*arguments, **options) for it in (torch_tilegemm, reference)))
+
+
+@pytest.mark.filterwarnings("error:.*unfused")
+@pytest.mark.parametrize("splits", [2, 4, 5])
+@pytest.mark.parametrize("n", [40, 43])
+def test_a_program_gets_all_the_splits_of_both_products(kernel_device, splits, n):
+    device = kernel_device
+    a = integers((35, 64 * splits), device, torch.bfloat16)
+    b = tuple(integers((64 * splits, n), device, torch.bfloat16) for _ in range(2))
+    arguments = a, b, lambda first, second: (first - 2 * second, first.amax(-1))
+    options = {"out_dtype": torch.float32, "tile": f"mma_64x64/split={splits}"}
+    assert_same(*(it.fused_gemm(*arguments, **options) for it in (torch_tilegemm, reference)))
 
 
 # The compilers.
@@ -339,6 +367,16 @@ def test_without_a_compiler_programs_run_unfused_and_warn_once(monkeypatch):
     assert len(caught) == 1
     exact = a.float() @ b.float()
     assert [x.tolist() for x in found] == [x.bfloat16().tolist() for x in (exact - 71, exact * 73)]
+
+
+def test_a_float32_input_is_staged_without_spills(monkeypatch):
+    a, b = torch.empty(2, 8, 8, dtype=torch.bfloat16)
+    graph = parse(call.lower(a, b, torch.add, [a.float()]).program.text)
+    slots = "in float32:Aligned out float32:Aligned"
+    variant = f"sm_90 wgmma_pingpong_128x128 dense alone bfloat16:K bfloat16:K {slots}"
+    source = emit.kernel_source(graph, Variant.parse(variant), _spec.load())
+    assert "kWideMatrices = 1;" in source.text
+    assert find_notes(compile_for(graph, variant, monkeypatch).log, "the sum", True) == []
 
 
 def test_a_column_sum_stays_in_registers(monkeypatch):

@@ -27,7 +27,7 @@ _REDUCERS = {
 }
 # Unrolled, a longer program would overflow the instruction cache, and take minutes to compile.
 _MOST_UNROLLED_COST = 400
-_MOST_STAGED = 3  # Matrices. Each takes 16 registers of a wgmma kernel.
+_MOST_STAGED = 3  # 16-bit matrices, each of 16 registers in a wgmma kernel. float32 counts twice.
 _EPILOGUE_KERNEL_BYTES = 8 * 256  # For each byte of a value, as in csrc/kernels/epilogue_kernel.h.
 
 
@@ -53,8 +53,8 @@ def kernel_source(graph: Graph, variant: Variant, spec: "Spec") -> KernelSource:
         tile = tile.for_program(types, graph.products if runs_program else 1)
         tile = dataclasses.replace(tile, tail=variant.tail)
         outputs = sum(not result.reducer for result in graph.results) if runs_program else 1
-        tile, *room = tile.with_room_for(len(vectors), len(matrices), outputs)
-        del vectors[room[0] :], matrices[room[1] :]
+        tile, *room = tile.with_room_for(len(vectors), _halves(variant, matrices), outputs)
+        vectors, matrices = vectors[: room[0]], _as_many_as_fit(variant, matrices, room[1])
         header, config = tile.header, config_source(tile, (a.form, b.form))
         (arguments,) = tile.variants((a.form, b.form))
         kernel = f"{tile.kernel}<tile_{tile.name}::Config, Program{arguments}>"
@@ -101,6 +101,7 @@ def program_source(
     )
     quantizes = any(slot.dtype == "float8_e4m3fn" for slot in variant.outputs)
     staged = [*vectors, *matrices]
+    wide = [slot for slot in matrices if _halves(variant, [slot]) > 1]
     body = [*_blank_rows(graph, variant), *_arguments(graph, variant, staged), *_loop(graph)]
     for slot, result in enumerate(graph.results):
         if result.reducer:
@@ -114,6 +115,7 @@ struct Program : ProgramBase {{
   static constexpr int kProducts = {graph.products};
   static constexpr uint32_t kStagedVectors = {sum(1 << slot for slot in vectors)};
   static constexpr uint32_t kStagedMatrices = {sum(1 << slot for slot in matrices)};
+  static constexpr uint32_t kWideMatrices = {sum(1 << slot for slot in wide)};
   static constexpr bool kQuantizes = {str(quantizes).lower()};
   static constexpr int kRun = {int(by_elements)};
   static constexpr bool kHasGroups = {str(variant.grouped).lower()};
@@ -144,9 +146,17 @@ def _stageable(graph: Graph, variant: Variant) -> tuple[list[int], list[int]]:
 
     halves = {"float16": "float32", "bfloat16": "float32"}
     words = halves | {"float32": "float32", "int32": "int32"}
-    return slots("PerColumn", words) + slots("PerRow", words), slots("Aligned", halves)[
-        :_MOST_STAGED
-    ]
+    matrices = slots("Aligned", halves) + slots("Aligned", {"float32": "float32"})
+    vectors = slots("PerColumn", words) + slots("PerRow", words)
+    return vectors, _as_many_as_fit(variant, matrices, _MOST_STAGED)
+
+
+def _halves(variant: Variant, matrices: Sequence[int]) -> int:
+    return sum(1 + (variant.inputs[it].dtype == "float32") for it in matrices)
+
+
+def _as_many_as_fit(variant: Variant, matrices: list[int], room: int) -> list[int]:
+    return [it for at, it in enumerate(matrices) if _halves(variant, matrices[: at + 1]) <= room]
 
 
 def _blank_rows(graph: Graph, variant: Variant) -> list[str]:

@@ -118,7 +118,9 @@ TILEGEMM_DEVICE void read_pairs(const InputView<Stored>& input, Array<Value, kCo
 // sector.
 template <class Layout, class Program>
 class InputSlabs {
-  static constexpr int place_of(int slot) { return place_among(Program::kStagedMatrices, slot); }
+  static constexpr int place_of(int slot) {
+    return place_among(Program::kStagedMatrices, slot) + place_among(Program::kWideMatrices, slot);
+  }
 
  public:
   // They are the last of the warp's buffers. The writer needs at least one.
@@ -131,22 +133,11 @@ class InputSlabs {
   // Starts to copy the subtile at `at`.
   TILEGEMM_DEVICE void fetch(const WarpShare& share, Coordinate at) const {
     const int lane = sm90::fresh_lane_index();
-    const int column = smaller(lane % 8 * 8, share.columns - at.column - 8);
-    const int last_row = share.rows - at.row - 1;
     TILEGEMM_UNROLL
     for (int slot = 0; slot < kInputSlots; ++slot) {
       if (kCount == 0 || !(Program::kStagedMatrices >> slot & 1)) continue;
-      const Matrix& input = epilogue_.inputs[slot];
-      const uint16_t* source = static_cast<const uint16_t*>(input.data) +
-                               share.offset_in(input, at) + column +
-                               uint32_t(smaller(lane / 8, last_row)) * input.row_stride;
-      const uint32_t first =
-          buffer_of(slot) + Whole{}.template offset<false>(lane / 8, lane % 8 * 8);
-      TILEGEMM_UNROLL
-      for (int down = 0; down < kSlabRows; down += 4) {
-        if (down > 0 && lane / 8 + down <= last_row) source += 4 * input.row_stride;
-        arch::copy_async<16>(Whole{}.template step<false>(first, down, 0), source);
-      }
+      Program::kWideMatrices >> slot & 1 ? fetch_slabs<uint32_t>(slot, share, at, lane)
+                                         : fetch_slabs<uint16_t>(slot, share, at, lane);
     }
     arch::commit_copies();
   }
@@ -157,26 +148,68 @@ class InputSlabs {
                             Array<Value, kValues>& values, Combine combine) const {
     if (place_of(slot) == 0) arch::wait_for_copies<0>(), arch::sync_wave();
     const uint32_t first =
-        buffer_of(slot) + Whole{}.template first_offset<false>(sm90::fresh_lane_index());
+        buffer_of(slot) + Part<Stored>{}.template first_offset<false>(sm90::fresh_lane_index());
     TILEGEMM_UNROLL
     for (int square = 0; square < kValues / 8; ++square) {
-      const auto elements = bit_cast<Array<Stored, 8>>(
-          arch::ldmatrix<4, false>(Whole{}.template step<false>(first, 0, 16 * square)));
+      const Array<Stored, 8> elements = read_square<Stored>(first, 16 * square);
       TILEGEMM_UNROLL
       for (int i = 0; i < 8; ++i) {
         values[8 * square + i] = combine(values[8 * square + i], convert<Value>(elements[i]));
       }
     }
-    if (place_of(slot) + 1 < kCount) return;
+    if (place_of(slot + 1) < kCount) return;
     arch::sync_wave();
-    const bool ends_row = at.column + Whole::kColumns >= share.columns;
+    const bool ends_row = at.column + kColumns >= share.columns;
     const Coordinate next = {at.row + ends_row * kInstructionM,
-                             ends_row ? 0 : at.column + Whole::kColumns};
+                             ends_row ? 0 : at.column + kColumns};
     if (next.row < smaller(share.rows, int{Layout::kWaveM})) fetch(share, next);
   }
 
  private:
-  using Whole = Slab<SubtileShape<64, 1>, 2>;
+  static constexpr int kColumns = 64;
+  template <class Stored>
+  using Part = Slab<SubtileShape<kColumns, 1>, sizeof(Stored)>;
+
+  template <class Bits>
+  TILEGEMM_DEVICE void fetch_slabs(int slot, const WarpShare& share, Coordinate at,
+                                   int lane) const {
+    constexpr int kChunk = 16 / sizeof(Bits);
+    const Matrix& input = epilogue_.inputs[slot];
+    const int last_row = share.rows - at.row - 1;
+    const uint32_t first =
+        buffer_of(slot) + Part<Bits>{}.template offset<false>(lane / 8, lane % 8 * kChunk);
+    TILEGEMM_UNROLL
+    for (int slab = 0; slab < Part<Bits>::kCount; ++slab) {
+      const int column =
+          smaller((8 * slab + lane % 8) * kChunk, share.columns - at.column - kChunk);
+      const Bits* source = static_cast<const Bits*>(input.data) + share.offset_in(input, at) +
+                           column + uint32_t(smaller(lane / 8, last_row)) * input.row_stride;
+      TILEGEMM_UNROLL
+      for (int down = 0; down < kSlabRows; down += 4) {
+        if (down > 0 && lane / 8 + down <= last_row) source += 4 * input.row_stride;
+        arch::copy_async<16>(Part<Bits>{}.template step<false>(first, down, 0) + slab * kSlabBytes,
+                             source);
+      }
+    }
+  }
+
+  template <class Stored>
+  static TILEGEMM_DEVICE Array<Stored, 8> read_square(uint32_t first, int column) {
+    using Own = Part<Stored>;
+    const auto address = [&](int i) TILEGEMM_INLINE_LAMBDA {
+      return column / Own::kColumns * kSlabBytes +
+             Own{}.template step<false>(first, row_in_square(0, i),
+                                        column % Own::kColumns + column_in_square(0, i));
+    };
+    if constexpr (sizeof(Stored) == 2) {
+      return bit_cast<Array<Stored, 8>>(arch::ldmatrix<4, false>(address(0)));
+    } else {
+      Array<Vector<Stored, 2>, 4> pairs;
+      TILEGEMM_UNROLL
+      for (int i = 0; i < 4; ++i) pairs[i] = *reinterpret_cast<Vector<Stored, 2>*>(address(2 * i));
+      return bit_cast<Array<Stored, 8>>(pairs);
+    }
+  }
 
   TILEGEMM_DEVICE int buffer_of(int slot) const { return buffers_ + place_of(slot) * kSlabBytes; }
 
