@@ -443,6 +443,8 @@ tiles:
      block: [128, 64, 64], wave: [64, 64], stages: 8}
   - {name: wgmma_192x192, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
      block: [192, 192, 64], wave: [64, 192], stages: 4}
+  - {name: wgmma_256x160, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
+     block: [256, 160, 64], wave: [128, 160], stages: 3}
   - {name: wgmma_64x192, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
      block: [64, 192, 64], wave: [64, 192], stages: 6}
   - {name: wgmma_64x128, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
@@ -477,6 +479,12 @@ tiles:
      block: [128, 128, 64], wave: [64, 128], stages: 6, decoders: 2}
   - {name: wgmma_4bit_64x128, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
      block: [64, 128, 64], wave: [64, 128], stages: 9, decoders: 3}
+  - {name: wgmma_4bit_a_128x64, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
+     block: [128, 64, 128], wave: [64, 64], stages: 6, decodes_a: true}
+  - {name: wgmma_4bit_a_128x128, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
+     block: [128, 128, 128], wave: [64, 128], stages: 4, decodes_a: true}
+  - {name: wgmma_4bit_a_128x256, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],
+     block: [128, 256, 64], wave: [64, 256], stages: 4, decodes_a: true}
   - {name: wgmma_i8_128x192, family: wgmma, architectures: [sm_90], types: [int8],
      block: [128, 192, 128], wave: [64, 192], stages: 5}
   - {name: wgmma_i8_128x128, family: wgmma, architectures: [sm_90], types: [int8],

@@ -9,11 +9,9 @@
 // scaled in float32. Waves share a stage along N and along K, and add up at the end.
 #pragma once
 
-#include "cuda/arch/dot.h"
 #include "cuda/arch/ldmatrix.h"
 #include "cuda/arch/mma.h"
-#include "kernels/chunk.h"
-#include "kernels/encoding.h"
+#include "cuda/pair_table.h"
 #include "kernels/pipeline.h"
 #include "kernels/staging.h"
 
@@ -34,7 +32,6 @@ struct DecodingKernel {
   static constexpr int kWaveN = Config::kWaveN, kWavesN = kBlockN / kWaveN;
   static constexpr int kWaveK = Config::kWaveK, kWavesK = kBlockK / kWaveK;
 
-  static constexpr int kChunkCodes = 2 * sizeof(Chunk);
   static constexpr int kStepK = 2 * kChunkCodes;  // Of one ldmatrix.
   static constexpr int kSlabs = kWaveN / 16, kOctets = kBlockM / 8;
   using Sums = Array<float, 4>[kSlabs][kOctets];
@@ -47,7 +44,7 @@ struct DecodingKernel {
   static constexpr int kSpanPieces = 16;  // Scales are staged for a span of several steps.
   using ScaleRow = float[kBlockN + 2];
   struct Shared {
-    uint32_t pairs[kCodes * kCodes][arch::kWaveSize];  // Each lane has a copy, in its own bank.
+    PairTable pairs;
     ScaleRow scales[2 * kSpanPieces];
     Stage stages[kStages];
   };
@@ -90,7 +87,7 @@ struct DecodingKernel {
     scales.load_next();
     TILEGEMM_NO_UNROLL
     for (int stage = 0; stage < kStages - 1; ++stage) fetch(shared.stages[stage]);
-    fill_pairs<T>(params.encoding, shared);
+    shared.pairs.template fill<T, kThreads>(params.encoding, arch::thread_index());
 
     int reading = 0, vacant = kStages - 1;
     TILEGEMM_NO_UNROLL
@@ -185,20 +182,6 @@ struct DecodingKernel {
     LoadedScales<kEach> loaded_;
   };
 
-  template <class T>
-  static TILEGEMM_DEVICE void fill_pairs(const Encoding& encoding, Shared& shared) {
-    TILEGEMM_NO_UNROLL
-    for (int byte = arch::thread_index(); byte < kCodes * kCodes; byte += kThreads) {
-      const float low = encoding.table[byte % kCodes], high = encoding.table[byte / kCodes];
-      const uint32_t pair =
-          encoding.high_first ? convert_pair<T>(high, low) : convert_pair<T>(low, high);
-      TILEGEMM_UNROLL
-      for (int i = 0; i < 8; ++i) {
-        reinterpret_cast<Chunk*>(shared.pairs[byte])[(byte + i) % 8] = {{pair, pair, pair, pair}};
-      }
-    }
-  }
-
   struct Place {
     int lane, first_line, first_k;
 
@@ -214,7 +197,6 @@ struct DecodingKernel {
                                        const ScaleRow* scales, Sums& sums) {
     constexpr int kChunks = kPiece / kChunkCodes;
     const auto [lane, first_line, first_k] = Place();
-    const char* const pairs = reinterpret_cast<const char*>(shared.pairs);
     TILEGEMM_UNROLL
     for (int step = 0; step < kWaveK / kStepK; ++step) {
       const int first_chunk = first_k / kChunkCodes + 2 * step;
@@ -228,10 +210,8 @@ struct DecodingKernel {
         TILEGEMM_UNROLL
         for (int i = 0; i < 16; ++i) {
           const int chunk = i / 8, byte = i / 2 % 4, line = i % 2;
-          // One instruction picks the byte, counts it in rows of the table, and adds the lane.
-          const uint32_t place = arch::dot_bytes(
-              words[2 * chunk + line], uint32_t{sizeof(shared.pairs[0])} << 8 * byte, 4 * lane);
-          weights[slab][chunk][byte / 2][i % 4] = *reinterpret_cast<const uint32_t*>(pairs + place);
+          weights[slab][chunk][byte / 2][i % 4] = bit_cast<uint32_t>(
+              shared.pairs.template look_up<T>(words[2 * chunk + line], byte, lane));
         }
       }
 

@@ -64,7 +64,7 @@ struct Formula : ProgramBase {
     }
   }
 
-  template <class Subtile, class T>
+  template <bool kIsStaged = false, class Subtile, class T>
   static TILEGEMM_DEVICE void scale(Subtile& subtile, Array<T, Subtile::kCount>& values) {
     const Epilogue& epilogue = subtile.epilogue;
     const auto times = [](T value, T factor) { return multiply_add(factor, value, T{}); };
@@ -79,7 +79,7 @@ struct Formula : ProgramBase {
       TILEGEMM_NO_UNROLL
       for (int index = slot::kAScale; index <= slot::kBScale; ++index) {
         if (epilogue.inputs[index].data)
-          subtile.read(Slot<float, Form::kVector>{index}, values, times);
+          subtile.read(Slot<float, Form::kVector, kIsStaged>{index}, values, times);
       }
     }
   }

@@ -64,9 +64,12 @@ struct Tile {
   bool quantizes_results;
   bool takes_wide_terms;
   int decoders;
+  bool decodes_a;
 
   Launcher* launch;
   const KernelHandle& (*kernel)(int variant);
+
+  bool decodes() const { return decoders > 0 || decodes_a; }
 };
 
 // Defined by the generated table.

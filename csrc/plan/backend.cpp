@@ -50,7 +50,7 @@ struct Tuned {
 Explanation explanation_of(const Plan& plan, const PlanKey& key) {
   const bool swap = plan.choice.swap;
   bool packs_a = plan.a.packed, packs_b = plan.b.packed;
-  const char* decodes = !key.b.encoded ? "" : packs_b ? "pass" : "main loop";
+  const char* decodes = !key.b.encoded ? "" : packs_b && !swap ? "pass" : "main loop";
   for (size_t i = 0; i < plan.tail.size(); ++i) {
     packs_a |= plan.tail[i].a.packed, packs_b |= plan.tail[i].b.packed;
     if (key.tail[i].b.encoded && plan.tail[i].b.packed) decodes = "pass";
@@ -80,7 +80,7 @@ TileSummary summary_of(const Tile& tile) {
                       tile.block_m,
                       tile.block_n,
                       tile.block_k,
-                      tile.decoders > 0};
+                      tile.decodes()};
   for (int bit = 0; tile.types >> bit; ++bit) {
     if (tile.types >> bit & 1) summary.types.push_back(DType(bit));
   }

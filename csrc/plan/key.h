@@ -106,7 +106,8 @@ struct PlanKey : PlainKey {
     return sum;
   }
   bool has_codes() const {
-    return b.encoded || std::ranges::any_of(tail, [](const TermKey& it) { return it.b.encoded; });
+    return a.encoded || b.encoded ||
+           std::ranges::any_of(tail, [](const TermKey& it) { return it.b.encoded; });
   }
 };
 

@@ -51,7 +51,7 @@ Feed feed_of(const OperandKey& operand, bool is_a, const PlanKey& key, const Cho
     if (first) major = first->major;
   }
   if (operand.encoded) {
-    const bool decodes = tile.decoders > 0 && operand.regular && operand.major == major;
+    const bool decodes = tile.decodes() && operand.regular && operand.major == major;
     return {.packed = !decodes && key.k > 0,
             .type = type,
             .major = major,

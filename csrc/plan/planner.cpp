@@ -57,7 +57,8 @@ std::optional<std::string> objection(const PlanKey& s, const Tile& tile) {
     return "can't run these groups";
   }
   if (!s.tail.empty() && !takes_terms(s, tile)) return "can't add up these terms";
-  if (tile.decoders > 0 && !decodes_in_loop(s, tile))
+  if (tile.decodes_a && s.program.is_present) return "swaps the operands, and so runs no program";
+  if (tile.decodes() && !decodes_in_loop(s, tile))
     return "needs a QuantizedWeight that it can decode where it lies";
   if (s.has_codes() && (tile.math == Math::kSplit || quantizes(s, tile)))
     return "takes no QuantizedWeight";
@@ -107,6 +108,7 @@ std::vector<const Tile*> eligible_tiles(const PlanKey& s, const Gpu& gpu) {
 }
 
 bool can_swap(const PlanKey& s, const Tile& tile) {
+  if (tile.decodes_a) return true;
   // Split float32 and complex products order their terms by operand, and only a is quantised by
   // line.
   const bool symmetric = tile.persistent && tile.math != Math::kSplit;
@@ -120,7 +122,7 @@ bool can_split(const PlanKey& s, const Tile& tile) {
 
 bool can_place(const Choice& choice, const PlanKey& s) {
   return choice.tile->persistent && choice.tile->blocks_per_sm == 1 && choice.cluster_size() == 1 &&
-         !s.grouped() && choice.tile->decoders == 0;
+         !s.grouped() && !choice.tile->decodes();
 }
 
 // Why the tile's blocks can't form this cluster, or null if they can.
@@ -163,7 +165,7 @@ class Search {
     entrants.reserve(2 * tiles.size());
     for (const Tile* tile : tiles) {
       for (const bool swap : {false, true}) {
-        if (swap && !can_swap(s_, *tile)) continue;
+        if (swap ? !can_swap(s_, *tile) : tile->decodes_a) continue;
         const Choice choice{tile, swap};
         entrants.push_back({choice, least_microseconds(*tile, count_tiles(choice), s_, device_)});
       }
@@ -319,7 +321,7 @@ Choice parse_choice(std::string_view forced, const PlanKey& s, const Tile& tile,
     valid &= error == std::errc() && count >= 1 && count <= most;
     return true;
   };
-  choice.swap = take("/swap");
+  choice.swap = take("/swap") || tile.decodes_a;
   take_count("/split=", choice.splits, kMostSplits);
   if (take_count("/cluster=", choice.cluster_m, kLargestCluster)) {
     if (!take_count("x", choice.cluster_n, kLargestCluster)) valid = false;

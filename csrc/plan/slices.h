@@ -23,8 +23,13 @@ inline BlockScales moved(const BlockScales& scales, const Corner& at, int64_t li
 }
 
 // A term's a, from its row `at.m` on, and one of its b, from its column `at.n` on.
+// After a swap a may be the weight, whose codes then run along K.
 inline Operand slice_of_a(const Operand& a, const Corner& at) {
-  return {moved(a.matrix, at, at.m, at.k), moved(a.scales, at, at.m)};
+  Operand slice{moved(a.matrix, at, at.m, a.encoded ? at.k / 2 : at.k), moved(a.scales, at, at.m),
+                a.encoded};
+  GroupScales& scales = slice.encoded.scales;
+  scales.matrix = moved(scales.matrix, at, at.m, at.k >> scales.group_bits);
+  return slice;
 }
 
 inline Operand slice_of_b(const Operand& b, const Corner& at) {

@@ -177,3 +177,19 @@ def test_a_small_layer_stays_exact(device):
     layer = torch_tilegemm.nn.Linear(64, 64, device=device, precision="float8")
     x = torch.randn(8, 64, device=device)
     torch.testing.assert_close(layer(x), torch.nn.functional.linear(x, layer.weight, layer.bias))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("swap", ["", "/swap"])
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_each_tile_of_a_block_gets_its_own_scales(swap, has_bias):
+    """With one step along K, the next tile's scales arrive as soon as they may."""
+    a, b = (integers((it, 128), "cuda", E4M3) for it in (5000, 4008))
+    options = {
+        "a_scale": powers_of_two((5000, 1), "cuda"),
+        "b_scale": powers_of_two((1, 4008), "cuda"),
+        "bias": integers((4008,), "cuda", torch.bfloat16) if has_bias else None,
+    }
+    expected = reference.gemm(a, b.T, **options)
+    for tile in (it.name for it in torch_tilegemm.tiles("cuda") if "wgmma_f8" in it.name):
+        assert_same(gemm(a, b.T, **options, tile=f"{tile}{swap}/split=1"), expected)

@@ -213,7 +213,21 @@ def test_a_cuda_graph_replays_it(rows):
     assert_same(result, reference.gemm(x, weight.T))
 
 
-@pytest.mark.parametrize("rows", [1, 16, 64, 4096])
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", ["nf4", "int4", "mxfp4"])
+@pytest.mark.parametrize("dtype", [BF16, torch.float16])
+def test_every_wgmma_tile_rounds_the_weight_as_the_pass_does(format, dtype):
+    names = [it.name for it in torch_tilegemm.tiles("cuda", True) if "wgmma_4bit" in it.name]
+    if not names:
+        pytest.skip("needs Hopper")
+    weight = quantize_weight(normal((18000, 1152), "cuda", torch.float32), format)
+    x = normal((300, 1152), "cuda", dtype)
+    expected = gemm(x, weight.T, tile="wgmma_128x128/split=1")
+    for name in names:
+        assert_same(gemm(x, weight.T, tile=f"{name}/split=1"), expected)
+
+
+@pytest.mark.parametrize("rows", [1, 16, 64, 512, 4096])
 def test_explain_says_where_it_is_decoded(offline_planner, rows):
     import offline
 

@@ -20,7 +20,7 @@ _ABILITIES = (
     *("merit", "takes_any_strides", "k_major_only", "loads_chunks", "loads_pairs", "realigns"),
     *("mixes_float8", "reads_a_itself", "takes_groups", "splits_k", "persistent", "pingpong"),
     *("matrices_at_once", "store_run_bytes", "fused_products", "reduced_rows"),
-    *("takes_block_scales", "quantizes_results", "takes_wide_terms", "decoders"),
+    *("takes_block_scales", "quantizes_results", "takes_wide_terms", "decoders", "decodes_a"),
 )
 
 

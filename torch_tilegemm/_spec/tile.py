@@ -45,6 +45,7 @@ class Tile(ABC):
     atom: str | None = None
     blocks_per_sm: int = 1  # The compiler keeps registers low enough for this many.
     decoders: int = 0  # Teams that decode a 4-bit b in the main loop. Such a tile takes no other b.
+    decodes_a: bool = False  # Instead it swaps the operands, and decodes into its registers.
     products: int = 1  # 2 in a copy that multiplies a pair.
     tail: str | None = None  # In a copy that sums products: the type of the terms after the first.
 
@@ -175,7 +176,7 @@ class Tile(ABC):
         return dataclasses.replace(self, types=types, products=products, **changes)
 
     def with_room_for(self, vectors: int, inputs: int, outputs: int) -> tuple[Tile, int, int]:
-        """A copy for a program's vectors and matrices, and how many of each input it can stage."""
+        """A copy for a program, and how many of its vectors and 16-bit inputs that can stage."""
         return self, 0, 0
 
     @property

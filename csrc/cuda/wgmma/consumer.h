@@ -3,6 +3,7 @@
 
 #include "cuda/arch/tma.h"
 #include "cuda/arch/wgmma.h"
+#include "cuda/wgmma/decoding_instructions.h"
 #include "cuda/wgmma/epilogue.h"
 #include "cuda/wgmma/instructions.h"
 #include "cuda/wgmma/layout.h"
@@ -39,6 +40,10 @@ class WgmmaConsumer {
     Sums sums = {};  // Out here, or ptxas keeps a second set for the first wgmma to overwrite.
     typename Layout::Slot slot;
     uint32_t count = 0;
+    if constexpr (Layout::kDecodesA) {
+      Layout::pairs().template fill<float, kTileThreads>(params_.encoding, thread_in_tile());
+      sm90::sync_threads(1, kTileThreads);
+    }
     // While the first stage is on its way, a warm-up of the epilogue fetches its instructions and
     // arguments. They must be the very same ones, so it is a turn of this loop.
     for (bool warms_up = epilogue_.can_warm_up();; warms_up = false) {
@@ -95,13 +100,11 @@ class WgmmaConsumer {
     if (idles) {
       pass_stages(steps);
     } else {
-      with_form<0>(
-          Layout::form_of(launch_.a.type, Layout::kDecoders ? launch_.a.type : launch_.b.type),
-          [&](auto form) {
-            with_majors<Layout>(launch_, [&](auto a_major, auto b_major) {
-              main_loop<decltype(form)::value, a_major(), b_major()>(task, steps, sums);
-            });
-          });
+      with_form<0>(operands_form(), [&](auto form) {
+        with_majors<Layout>(launch_, [&](auto a_major, auto b_major) {
+          main_loop<decltype(form)::value, a_major(), b_major()>(task, steps, sums);
+        });
+      });
     }
     if (Layout::kPingpong && sm90::elect_one()) Layout::turn(1 - consumer_).arrive();
 
@@ -134,6 +137,8 @@ class WgmmaConsumer {
       instructions.flag_large_rows(task);
     } else if constexpr (Layout::kMath == Math::kTf32 && kAMajor == Major::kMN) {
       turning_loop(steps, sums);
+    } else if constexpr (Layout::kDecodesA) {
+      decoding_loop<kForm>(task, steps, sums);
     } else {
       PlainInstructions<Layout, kForm, kAMajor, kBMajor> instructions(first_row_);
       if constexpr (Layout::kPromotes) {
@@ -221,6 +226,27 @@ class WgmmaConsumer {
     }
   }
 
+  // One half of a stage is decoded while the instructions of the half before it run.
+  template <int kForm>
+  TILEGEMM_DEVICE void decoding_loop(const Task& task, int steps, Sums& sums) {
+    DecodingInstructions<Layout, kForm> instructions(params_.terms[0].scales[0], task, warp_row());
+    TILEGEMM_NO_UNROLL
+    for (int step = 0; step < steps; ++step, position_.advance()) {
+      instructions.find_scales(step);
+      Layout::full(position_.index).wait(position_.phase);
+      instructions.read_codes(position_.index);
+      TILEGEMM_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        instructions.decode(half);
+        sm90::fence_wgmma();
+        instructions.issue(&sums[0], position_.index, half, step + half > 0);
+        sm90::commit_wgmma();
+        sm90::wait_for_wgmma<1>();
+        if (half == 0) release(position_.previous(), step > 0);
+      }
+    }
+  }
+
   // Tensor cores truncate as they add. So each stage is summed apart, and added in float32.
   template <class Instructions, class Scales>
   TILEGEMM_DEVICE void promoting_loop(Instructions& instructions, Scales scales, int steps,
@@ -290,10 +316,10 @@ class WgmmaConsumer {
   // The cluster's blocks have each summed a part of K. They lay their sums out where the stages
   // were, and each gathers the rows that it finishes.
   TILEGEMM_DEVICE void add_up_splits(const Task& task, Sums& sums) const {
-    constexpr int kLoadsAtOnce = Layout::kConsumerRegisters < 200 || Layout::kSpareRegisters < 96
-                                     ? 24
-                                 : Layout::kSpareRegisters <= 104 ? 48
-                                                                  : 64;
+    constexpr int kSpare = Layout::kSpareRegisters - 16 * Layout::kDecodesA;
+    constexpr int kLoadsAtOnce = Layout::kConsumerRegisters < 200 || kSpare < 96 ? 24
+                                 : kSpare <= 104                                 ? 48
+                                                                                 : 64;
     // These vectors decide the sums' register banks. Swapping neighbours gives each the other bank
     // than the part that a scale multiplies: with all three in one, the promotion would stall.
     constexpr int kSwap = Layout::kTakesBlockScales;
@@ -332,6 +358,12 @@ class WgmmaConsumer {
       }
     }
     sm90::arrive_at_cluster();
+  }
+
+  // A weight's codes take the other operand's type.
+  TILEGEMM_DEVICE int operands_form() const {
+    return Layout::form_of(Layout::kDecodesA ? launch_.b.type : launch_.a.type,
+                           Layout::kDecoders ? launch_.a.type : launch_.b.type);
   }
 
   // Calls body with `form` as a constant.

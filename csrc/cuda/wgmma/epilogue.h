@@ -48,7 +48,8 @@ class WgmmaEpilogue {
           share, &sums, staged, blank);
       // One branch leads to the usual way out: each further one costs a small product 1 to 2%.
       if (!Layout::kHasHalves || !params_.only_rounds) {
-        if (params_.has_factors && !blank) Program::scale(tile, sums);
+        if (params_.has_factors && !blank)
+          Program::template scale<Layout::kStagesScales>(tile, sums);
         if (!Layout::kHasHalves || params_.formula != FormulaKind::kRounding) {
           if (!blank) Program::add_bias(tile, sums);
           if (params_.formula == FormulaKind::kStoring)

@@ -220,23 +220,37 @@ struct WgmmaKernel {
     for (uint32_t count = 0;; ++count, slot.advance()) {
       const Task& task = Layout::await_task(slot);
       if (task.steps == kNoMoreTasks) break;
-      // Loads go first: once the buffers are free, a short main loop would not hide them.
       const int lane = sm90::fresh_lane_index();
-      Entries entries[Layout::kVectors];
-      TILEGEMM_UNROLL
-      for (int input = 0; input < kInputSlots; ++input) {
-        if (!(Program::kStagedVectors >> input & 1)) continue;
-        entries[place_among(Program::kStagedVectors, input)] =
-            load_vector(epilogue.inputs[input], task, lane);
-      }
-      if (count >= 2) {
+      const auto await_buffers = [&]() TILEGEMM_INLINE_LAMBDA {
+        if (count < Layout::kVectorSets) return;
         Layout::done(previous_user.index).wait(previous_user.phase);
         previous_user.advance();
-      }
-      TILEGEMM_UNROLL
-      for (int i = 0; i < Layout::kVectors * Entries::kSize; ++i) {
-        Layout::vectors(count)[lane + i * arch::kWaveSize] =
-            entries[i / Entries::kSize][i % Entries::kSize];
+      };
+      const auto put = [&](int place, const Entries& entries) TILEGEMM_INLINE_LAMBDA {
+        float* const first = Layout::vectors(count) + place * Layout::kVectorLength + lane;
+        TILEGEMM_UNROLL
+        for (int i = 0; i < Entries::kSize; ++i) first[i * arch::kWaveSize] = entries[i];
+      };
+      if constexpr (Layout::kStagesScales) {  // One at a time, for want of registers.
+        await_buffers();
+        TILEGEMM_NO_UNROLL
+        for (int input = 0, place = 0; place < Layout::kVectors; ++input) {
+          if (!(Layout::kStagedVectors >> input & 1)) continue;
+          const Matrix& vector = epilogue.inputs[input];
+          if (vector.data) put(place, load_vector(vector, task, lane));
+          ++place;
+        }
+      } else {  // Loads go first: once the buffers are free, a short main loop would not hide them.
+        Entries entries[Layout::kVectors];
+        TILEGEMM_UNROLL
+        for (int input = 0; input < kInputSlots; ++input) {
+          if (!(Layout::kStagedVectors >> input & 1)) continue;
+          entries[place_among(Layout::kStagedVectors, input)] =
+              load_vector(epilogue.inputs[input], task, lane);
+        }
+        await_buffers();
+        TILEGEMM_UNROLL
+        for (int place = 0; place < Layout::kVectors; ++place) put(place, entries[place]);
       }
       arch::sync_wave();
       Layout::vector_ready(count).arrive();

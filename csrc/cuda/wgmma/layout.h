@@ -5,6 +5,7 @@
 #include "cuda/arch/cluster.h"
 #include "cuda/arch/mbarrier.h"
 #include "cuda/arch/wgmma.h"
+#include "cuda/pair_table.h"
 #include "cuda/wgmma/params.h"
 #include "epilogue/formula.h"
 #include "kernels/forms.h"
@@ -112,10 +113,10 @@ struct StagedOperand {
 template <class Config, class Program>
 struct WgmmaLayout : Config {
   using Config::kBlockK, Config::kBlockM, Config::kBlockN, Config::kStages, Config::kWaveM;
-  using Config::kDecoders;
+  using Config::kDecoders, Config::kDecodesA;
   using Sum = typename Config::Sum;
 
-  static constexpr bool kHasTerms = Config::kSums || kDecoders > 0;
+  static constexpr bool kHasTerms = Config::kSums || kDecoders > 0 || kDecodesA;
   using Params = std::conditional_t<kHasTerms, WgmmaParamsWithTerms<Config::kSums ? kMostTerms : 1>,
                                     WgmmaParams>;
 
@@ -139,7 +140,8 @@ struct WgmmaLayout : Config {
   // Of the epilogue. A warm-up of more sums than these would hold up the main loop.
   static constexpr bool kHasHalves =
       kIsFormula<Program> && std::is_same_v<Sum, float> && Config::kMath == Math::kNative;
-  static constexpr bool kWarmsUp = kHasHalves && !Config::kPromotes && Sums::kSize <= 48;
+  static constexpr bool kWarmsUp =
+      kHasHalves && !Config::kPromotes && !kDecodesA && Sums::kSize <= 48;
 
   // The producer gives up registers only where the consumers need more than an even share.
   static constexpr bool kTradesRegisters = kConsumers * Config::kBlocksPerSm + kDecoders > 1;
@@ -155,13 +157,18 @@ struct WgmmaLayout : Config {
                                                               : 512 - 3 * kOfThree;
   static constexpr int kSpareRegisters = kConsumerRegisters - Sums::kSize;
 
-  // Shared memory: the stages, each warp's slab buffers, two tiles' staged vectors, tasks and
-  // barriers. Of split float32, b comes packed as three planes of bfloat16, and the consumers split
-  // a.
+  // Shared memory: the stages, each warp's slab buffers, a 4-bit a's table, two tiles' staged
+  // vectors, tasks and barriers. Of split float32, b comes packed as three planes of bfloat16, and
+  // the consumers split a.
   static constexpr bool kSplits = Config::kMath == Math::kSplit;
-  using A = StagedOperand<kBlockM, kBlockM, kBlockK, kSplits ? 4 : Config::kElementBytes, 1, 0>;
-  using B = StagedOperand<kTileN, Config::kStoredN / kProducts, kBlockK, Config::kElementBytes,
-                          kSplits ? 3 : kProducts, A::kEnd>;
+  using A = std::conditional_t<
+      kDecodesA, StagedOperand<kBlockM, kBlockM, kBlockK / 2, 1, 1, 0>,
+      StagedOperand<kBlockM, kBlockM, kBlockK, kSplits ? 4 : Config::kElementBytes, 1, 0>>;
+  // Beside codes, a stage may be deeper than a line of b. Its planes then follow each other along
+  // K.
+  static constexpr int kPlaneK = kDecodesA ? 64 : kBlockK;
+  using B = StagedOperand<kTileN, Config::kStoredN / kProducts, kPlaneK, Config::kElementBytes,
+                          kSplits ? 3 : kProducts * kBlockK / kPlaneK, A::kEnd>;
   template <Side kSide>
   using Of = std::conditional_t<kSide == Side::kA, A, B>;
   static constexpr int kStageBytes =
@@ -169,11 +176,16 @@ struct WgmmaLayout : Config {
   static constexpr int kWarpSlabBytes = Config::kSlabBuffers * kSlabBytes;
   static constexpr int kSlabsOffset = kStages * kStageBytes;
   static constexpr int kTaskSlots = 4;
-  static constexpr int kVectorsOffset =
-      kSlabsOffset + kConsumers * kWarpgroupWarps * kWarpSlabBytes;
-  static constexpr int kVectors = place_among(Program::kStagedVectors);
+  static constexpr int kPairsOffset = kSlabsOffset + kConsumers * kWarpgroupWarps * kWarpSlabBytes;
+  static constexpr int kVectorsOffset = kPairsOffset + kDecodesA * sizeof(PairTable);
+  // The formula's scales take the room of the second tile's vectors.
+  static constexpr bool kStagesScales = kIsFormula<Program> && Config::kStagesScales;
+  static constexpr uint32_t kStagedVectors =
+      Program::kStagedVectors | kStagesScales * (1 << slot::kAScale | 1 << slot::kBScale);
+  static constexpr int kVectors = place_among(kStagedVectors), kVectorSets = kStagesScales ? 1 : 2;
   static constexpr int kVectorLength = round_up(larger(int{kBlockM}, int{kTileN}), arch::kWaveSize);
-  static constexpr int kTasksOffset = kVectorsOffset + 2 * kVectors * kVectorLength * sizeof(float);
+  static constexpr int kTasksOffset =
+      kVectorsOffset + kVectorSets * kVectors * kVectorLength * sizeof(float);
   static constexpr int kBarriersOffset = kTasksOffset + kTaskSlots * sizeof(Task);
   static constexpr int kStageBarriers = kDecoders > 0 ? 3 : 2;
   static_assert(kBarriersOffset + 8 * (kStageBarriers * kStages + 2 * kTaskSlots + 4) <=
@@ -187,18 +199,24 @@ struct WgmmaLayout : Config {
     return kSlabsOffset + warp * kWarpSlabBytes + index * kSlabBytes;
   }
 
+  static TILEGEMM_DEVICE PairTable& pairs() {
+    return *reinterpret_cast<PairTable*>(arch::shared_memory() + kPairsOffset);
+  }
+
   static TILEGEMM_DEVICE Task& task(int slot) {
     return reinterpret_cast<Task*>(arch::shared_memory() + kTasksOffset)[slot];
   }
 
   static TILEGEMM_DEVICE bool stages_vectors(const Launch& launch) {
-    return kIsFormula<Program> ? launch.epilogue.inputs[slot::kBias].data != nullptr : kVectors > 0;
+    if (!kIsFormula<Program>) return kVectors > 0;
+    const auto has = [&](int slot) { return launch.epilogue.inputs[slot].data != nullptr; };
+    return has(slot::kBias) || (kStagesScales && (has(slot::kAScale) || has(slot::kBScale)));
   }
 
-  // Tasks take turns with two sets of buffers.
+  // Tasks take turns with the sets of buffers.
   static TILEGEMM_DEVICE float* vectors(uint32_t count) {
     return reinterpret_cast<float*>(arch::shared_memory() + kVectorsOffset) +
-           count % 2 * kVectors * kVectorLength;
+           count % kVectorSets * kVectors * kVectorLength;
   }
 
   using Barrier = sm90::Mbarrier;

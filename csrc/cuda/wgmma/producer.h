@@ -50,7 +50,8 @@ struct WgmmaProducer {
       const auto load_steps = [&](const auto& term, int k_begin, int depth,
                                   int steps) TILEGEMM_INLINE_LAMBDA {
         const OperandLoad& load = kIsA ? term.a : term.b;
-        const int halves = kDecodes && load.is_encoded;  // Along a line, a byte is two codes.
+        // Along a line, a byte is two codes.
+        const int halves = kIsA ? Layout::kDecodesA : kDecodes && load.is_encoded;
         // TMA is slow to fill a box with zeros. One that is all outside reaches no stored result,
         // so it may as well hold the matrix's first lines.
         int starts[kBoxes];
@@ -82,8 +83,9 @@ struct WgmmaProducer {
                   stage + plane * Operand::kPlaneBytes + box * Operand::kSpanBytes;
               const bool is_pair = Layout::kProducts == 2;  // Its planes have a map each.
               const TensorMap* map = kIsA ? &term.a_map : &term.b_maps[is_pair ? plane : 0];
-              const Array<int, 5> at = {kAlongK ? k : starts[box], kAlongK ? starts[box] : k, inner,
-                                        outer, is_pair ? 0 : plane};
+              const int own_k = k + Layout::kDecodesA * plane * Layout::kPlaneK;
+              const Array<int, 5> at = {kAlongK ? own_k : starts[box], kAlongK ? starts[box] : k,
+                                        inner, outer, Layout::kSplits ? plane : 0};
               kShared ? sm90::load_box_to_all(target, map, at, full, policy, sharers)
                       : sm90::load_box(target, map, at, full, policy);
             }

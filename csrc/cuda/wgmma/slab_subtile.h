@@ -48,7 +48,7 @@ struct SlabSubtile {
     const bool by_column =
         kForm == Form::kPerColumn || (kForm == Form::kVector && matrix.column_stride != 0);
     if constexpr (kStaged && kForm != Form::kAligned) {
-      read_staged(place_among(Program::kStagedVectors, slot.index), by_column, values, combine);
+      read_staged(place_among(Layout::kStagedVectors, slot.index), by_column, values, combine);
     } else if constexpr (kStaged && Inputs::kCount > 0) {
       with_type<Value, Stored>(matrix.type, [&]<class T>(T) TILEGEMM_INLINE_LAMBDA {
         inputs.template read<T>(slot.index, share, at, values, combine);

@@ -90,13 +90,14 @@ OperandLoad describe_operand(TensorMap* maps, const LoadRequest& operand, const 
   const bool k_major = operand.major == Major::kK;
   const int size = size_of(matrix.type), planes = operand.plane_stride ? 3 : 1;
   const int packing = operand.is_encoded ? 2 : 1;
-  const int box_length = k_major ? operand.block_k : span_of(operand.block_extent, size * packing);
+  const int box_length = k_major ? smaller(operand.block_k, 128 / size * packing)
+                                 : span_of(operand.block_extent, size * packing);
   // Lines past the matrix cost TMA time. What the stage holds instead reaches no stored result.
   const int box_lines =
       k_major ? smaller<int64_t>(operand.block_extent, round_up(operand.extent, 8 * operand.parts))
               : operand.block_k;
-  const int boxes =
-      (k_major ? 1 : ceil_div(operand.block_extent, box_length)) * (operand.second ? 2 : planes);
+  const int boxes = ceil_div(k_major ? operand.block_k : operand.block_extent, box_length) *
+                    (operand.second ? 2 : planes);
   const OperandLoad load{.part_lines = box_lines / operand.parts,
                          .stage_bytes = boxes * box_lines * box_length * size / packing,
                          .has_map = operand.k > 0 && !operand.unaligned,
@@ -116,7 +117,7 @@ OperandLoad describe_operand(TensorMap* maps, const LoadRequest& operand, const 
                      .plane_stride = operand.plane_stride,
                      .box_length = box_length / packing,
                      .box_lines = load.part_lines,
-                     .swizzled = !operand.is_encoded,
+                     .swizzled = !operand.is_encoded || tile.decodes_a,
                      .rounds_to_tf32 = tile.math == Math::kTf32,
                      .reads_ahead = (is_experts || operand.is_encoded) && k_major};
   encode(maps[0], request, device);
@@ -128,17 +129,22 @@ OperandLoad describe_operand(TensorMap* maps, const LoadRequest& operand, const 
 void describe_term(auto& loads, const Term& term, int block_k, const Launch& launch,
                    const Tile& tile, int device) {
   const bool is_first = term.k_begin == 0;
-  loads.a = describe_operand(&loads.a_map,
-                             {term.a.matrix, nullptr, launch.a_major, launch.m, term.k,
-                              tile.block_m, block_k, launch.a_plane_stride, launch.cluster_n,
-                              launch.a_unaligned, is_first && launch.a_padded, false},
-                             launch, tile, device);
+  loads.a =
+      describe_operand(&loads.a_map,
+                       {term.a.matrix, nullptr, launch.a_major, launch.m, term.k, tile.block_m,
+                        block_k, launch.a_plane_stride, launch.cluster_n, launch.a_unaligned,
+                        is_first && launch.a_padded, bool(term.a.encoded)},
+                       launch, tile, device);
   loads.b = describe_operand(
       loads.b_maps,
       {transposed(term.b[0].matrix), term.b[1].matrix.data, launch.b_major, launch.n, term.k,
        tile.block_n / (term.is_pair() ? 2 : 1), block_k, launch.b_plane_stride, launch.cluster_m,
        launch.b_unaligned, is_first && launch.b_padded, bool(term.b[0].encoded)},
       launch, tile, device);
+}
+
+const Encoded& weight_of(const Term& term) {
+  return term.a.encoded ? term.a.encoded : term.b[0].encoded;
 }
 
 void describe_terms(WgmmaParamsWithTerms<kMostTerms>& params, Terms terms, const Launch& launch,
@@ -150,10 +156,10 @@ void describe_terms(WgmmaParamsWithTerms<kMostTerms>& params, Terms terms, const
     own.step_depth = tile.block_k * size_of(launch.a.type) / size_of(term.a.matrix.type);
     own.first_step = term.k_begin / tile.block_k;
     own.end_step = own.first_step + ceil_div(term.k, own.step_depth);
-    for (const int i : {0, 1}) own.scales[i] = term.b[i].encoded.scales;
+    own.scales[0] = weight_of(term).scales, own.scales[1] = term.b[1].encoded.scales;
     describe_term(own, term, own.step_depth, launch, tile, device);
   }
-  if (const Encoded& b = terms[0].b[0].encoded) params.encoding = *b.encoding;
+  if (const Encoded& weight = weight_of(terms[0])) params.encoding = *weight.encoding;
   params.a = {.part_lines = params.terms[0].a.part_lines};
   params.b = {.part_lines = params.terms[0].b.part_lines};
 }
@@ -271,14 +277,15 @@ void launch_wgmma(const Tile& tile, const KernelHandle* compiled, const Launch& 
     const Term& first = terms[0];
     params.launch = launch;
     describe_epilogue(params, !compiled, tile.block_n / (first.is_pair() ? 2 : 1), stream.device);
-    params.prefetches[0] = prefetch_of(launch, launch.a, launch.a_major, launch.m, first.k);
+    params.prefetches[0] =
+        prefetch_of(launch, launch.a, launch.a_major, launch.m, first.a.encoded ? 0 : first.k);
     params.prefetches[1] = prefetch_of(launch, transposed(launch.b), launch.b_major, launch.n,
                                        first.b[0].encoded ? 0 : first.k);
     start(compiled ? *compiled : tile.kernel(0),
           {launch.blocks, launch.cluster_m * launch.cluster_n * launch.cluster_k, launch.placed},
           stream, &params);
   };
-  if (terms.size() > 1 || tile.decoders > 0) {
+  if (terms.size() > 1 || tile.decodes()) {
     WgmmaParamsWithTerms<kMostTerms> params;
     describe_terms(params, terms, launch, tile, stream.device);
     return finish_and_start(params);

@@ -104,6 +104,9 @@ constexpr double kDecodedStep = 560;  // Decoders and wgmma take turns with shar
 constexpr double kDecodedRow = 3.3;
 constexpr double kLoneDecoder = 100;
 constexpr double kDecodingLaunch = 2000;
+constexpr double kHeldCodesStep = 510;  // These three are for decoding into registers.
+constexpr double kHeldCodesRow = 2.9;
+constexpr double kHeldCodesLaunch = 1500;
 
 // The decoding family.
 constexpr double kFewRowsLaunch = 7000;

@@ -83,7 +83,7 @@ class PlanModel {
   }
 
   double operand_bytes(bool of_a) const {
-    return of_a ? elements(s_.a, m_) * element_bytes(plan_.a)
+    return of_a ? elements(s_.a, m_) * (plan_.a.encoded ? kCodeBytes : element_bytes(plan_.a))
                 : elements(s_.b, n_) * (plan_.b.encoded ? kCodeBytes : element_bytes(plan_.b));
   }
 
@@ -138,7 +138,8 @@ class PlanModel {
   double reduce() const {
     if (!plan_.reduces) return 0;
     const double bytes = splits_ * result_bytes_ + size_of(s_.d_type) * outputs_ + c_bytes_;
-    const int passes = 1 + (s_.program.is_present && splits_ > 1);
+    const int passes =
+        1 + (s_.program.is_present && splits_ > 1 && !plan_.program_adds_up(splits_));
     return passes * kReduceLaunch + kPartialLatency * std::min(splits_, 32.0) +
            memory(matrices_ * m_ * n_ * bytes, kPartialsShare);
   }

@@ -160,6 +160,9 @@ class WgmmaModel : PlanModel {
   }
 
   double decoded_step() const {
+    if (tile_.decodes_a)
+      return (kHeldCodesStep * tile_.block_m / 128 + kHeldCodesRow * tile_.block_n) *
+             tile_.block_k / 64;
     if (tile_.decoders == 0) return 0;
     const double rows = std::min<double>(tile_.block_m, 64 * std::ceil(m_ / 64));
     return kDecodedStep + kDecodedRow * rows + (tile_.decoders == 1) * kLoneDecoder;
@@ -199,7 +202,8 @@ class WgmmaModel : PlanModel {
 
     const Lines a = lines(plan_.a, m_, tile_.block_m, choice_.cluster_n);
     const Lines b = lines(plan_.b, n_, tile_.block_n, choice_.cluster_m);
-    const double requested = requests(a, true) + requests(b, false) / (plan_.b.encoded ? 2 : 1);
+    const double requested = requests(a, true) / (plan_.a.encoded ? 4 : 1) +
+                             requests(b, false) / (plan_.b.encoded ? 2 : 1);
     const double shared =
         (choice_.cluster_n > 1) * a.arriving + (choice_.cluster_m > 1) * b.arriving;
     const double loads = kLineRequest * requested + kLineShared * shared +
@@ -234,10 +238,10 @@ class WgmmaModel : PlanModel {
     // Of an even count, the last tile waits for no epilogue of its own consumer's.
     const double saved =
         tile_.pingpong && divides(2, rounds) ? (1 - kTrailingCrowding) * (pace - loop) : 0;
-    const double launch = kHopperLaunch + (filled > 0.5) * kExposedStart +
-                          (unaligned > 0) * kUnalignedLaunch + choice_.placed * kPlacedLaunch +
-                          (tile_.decoders > 0) * kDecodingLaunch +
-                          kClusterBlockLaunch * (cluster - 1) * filled;
+    const double launch =
+        kHopperLaunch + (filled > 0.5) * kExposedStart + (unaligned > 0) * kUnalignedLaunch +
+        choice_.placed * kPlacedLaunch + (tile_.decoders > 0) * kDecodingLaunch +
+        tile_.decodes_a * kHeldCodesLaunch + kClusterBlockLaunch * (cluster - 1) * filled;
     const double stored =
         kCacheStoreFactor * tile_.block_m * tile_.block_n * result_bytes_ / choice_.cluster_k;
     return launch + epilogue +

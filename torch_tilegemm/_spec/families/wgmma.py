@@ -19,6 +19,7 @@ _INSTRUCTION_K_BYTES = 32
 _SLAB_LINE_BYTES = 128
 _SLAB_BYTES = 16 * _SLAB_LINE_BYTES
 _CONTROL_BYTES = 768  # Tasks and barriers.
+_PAIR_TABLE_BYTES = 256 * 128
 _VECTOR_ENTRIES = 256  # Twice as many still fit the registers of the warp that stages them.
 _FEWEST_PROGRAM_STAGES = 4
 _BLOCK_REGISTERS = 512  # For each thread of one warpgroup.
@@ -38,7 +39,16 @@ _PTX_TYPES = {
 class WgmmaTile(Tile):
     family = "wgmma"
     header = "cuda/wgmma/kernel.h"
-    keys = ("wave", "stages", "schedule", "unaligned", "math", "blocks_per_sm", "decoders")
+    keys = (
+        "wave",
+        "stages",
+        "schedule",
+        "unaligned",
+        "math",
+        "blocks_per_sm",
+        "decoders",
+        "decodes_a",
+    )
     allowed_types = tuple(_PTX_TYPES)
     merit = 3
     persistent = True
@@ -58,6 +68,7 @@ class WgmmaTile(Tile):
             "math": read_choice(entry, "math", ("native", "tf32", "split")),
             "blocks_per_sm": read_integer(entry, "blocks_per_sm", 1, 2),
             "decoders": read_integer(entry, "decoders", 0, 3),
+            "decodes_a": bool((value := entry.get("decodes_a")) and value.boolean()),
         }
 
     def check(self) -> None:
@@ -82,7 +93,7 @@ class WgmmaTile(Tile):
             )
         require(self.types == ("int8",) or "int8" not in self.types, "int8 needs a tile of its own")
         require(
-            self._line_bytes in (64, 128),
+            self._line_bytes in (64, 128) or self.decodes_a,
             f"the block's k ({k}) must make a swizzled line, of 64 or 128 bytes",
         )
         require(
@@ -105,6 +116,15 @@ class WgmmaTile(Tile):
                 "consumers and decoders may be four warpgroups at most: wgmma needs 90 registers",
             )
             require(self.stages % self.decoders == 0, "the decoders must share the stages evenly")
+        if self.decodes_a:
+            require(
+                (self.wave[0], self.element_bytes) == (_INSTRUCTION_M, 2) and k in (64, 128, 256),
+                "`decodes_a` needs 16-bit types, a wave whose m is 64, and a k of 64, 128 or 256",
+            )
+            require(
+                not (self.decoders or self.pingpong or self.realigns),
+                "`decodes_a` goes with no decoders, ping-pong or realigning",
+            )
         require(
             self._holds_sums,
             "the stages must hold the block's sums, for a cluster to add them up: add stages",
@@ -123,7 +143,7 @@ class WgmmaTile(Tile):
 
     @property
     def kind(self) -> tuple[object, ...]:
-        return *super().kind, bool(self.decoders)
+        return *super().kind, bool(self.decoders), self.decodes_a
 
     @property
     def mixes_float8(self) -> bool:
@@ -133,8 +153,7 @@ class WgmmaTile(Tile):
     def takes_block_scales(self) -> bool:
         """A stage must be one block deep, and lie within one block's columns."""
         _, n, k = self.block
-        is_float8 = self.types[0].startswith("float8")
-        return is_float8 and k == 128 and 128 % n == 0 and self.wave[0] <= 2 * _INSTRUCTION_M
+        return self._is_float8 and k == 128 and 128 % n == 0 and self.wave[0] <= 2 * _INSTRUCTION_M
 
     @property
     def quantizes_results(self) -> bool:
@@ -154,7 +173,8 @@ class WgmmaTile(Tile):
     def fused_products(self) -> int:
         """Programs take whole subtiles of 64 columns, and need registers beside the sums."""
         n, spare = self.block[1], self._registers - self._sums
-        if self.math == "split" or self.realigns or n % 64 or spare < (80 if self.decoders else 96):
+        is_busy = self.math == "split" or self.realigns or self.decodes_a
+        if is_busy or n % 64 or spare < (80 if self.decoders else 96):
             return 0
         return 1 if n % 128 else 2
 
@@ -167,9 +187,8 @@ class WgmmaTile(Tile):
         return dataclasses.replace(self, types=types, products=products)
 
     def with_room_for(self, vectors: int, inputs: int, outputs: int) -> tuple[Tile, int, int]:
-        """Each staged matrix takes a slab buffer, and outputs take turns with the others."""
-        length = -(-max(self.block[0], self.block[1] // self.products) // 32) * 32
-        can_shrink = self.stages > _FEWEST_PROGRAM_STAGES
+        """Staged matrices take `inputs` slab buffers, and outputs take turns with the others."""
+        length, can_shrink = self._vector_length, self.stages > _FEWEST_PROGRAM_STAGES
         vectors = min(vectors, _VECTOR_ENTRIES * (1 + can_shrink) // length)
         tile = dataclasses.replace(self, vector_entries=vectors * length)
         while tile._slab_room < max(inputs + min(outputs, 2), inputs + 1):
@@ -191,7 +210,11 @@ class WgmmaTile(Tile):
 
     @property
     def k_major_only(self) -> bool:
-        return self._stored_bytes != 2
+        return self._stored_bytes != 2 or self.decodes_a
+
+    @property
+    def takes_groups(self) -> bool:
+        return super().takes_groups and not self.decodes_a
 
     @property
     def store_run_bytes(self) -> int:
@@ -226,15 +249,29 @@ class WgmmaTile(Tile):
     @property
     def _ring_bytes(self) -> int:
         """Of split float32, a stage holds a as it is, and three planes of b."""
-        a, b = (2, 3) if self.math == "split" else (1, 1)
         m, n, k = self.block
+        a, b = (2 * m, 3) if self.math == "split" else (m // 4 if self.decodes_a else m, 1)
         overhangs = 16 * k * (m // 64 + -(-n // 64)) if self.realigns else 0
-        return self.stages * ((a * m + b * self._stored_n) * self._line_bytes + overhangs)
+        return self.stages * ((a + b * self._stored_n) * self._line_bytes + overhangs)
 
     @property
     def _other_bytes(self) -> int:
-        """Two tiles' staged vectors, of 4 bytes an entry, come before the tasks and barriers."""
-        return 8 * self.vector_entries + _CONTROL_BYTES
+        """Staged vectors have 4 bytes an entry: two tiles', or one tile's bias and scales."""
+        entries = max(2 * self.vector_entries, 3 * self._vector_length * self._stages_scales)
+        return self.decodes_a * _PAIR_TABLE_BYTES + 4 * entries + _CONTROL_BYTES
+
+    @property
+    def _vector_length(self) -> int:
+        return -(-max(self.block[0], self.block[1] // self.products) // 32) * 32
+
+    @property
+    def _stages_scales(self) -> bool:
+        """float8 nearly always has them. Longer ones would cost a tile a slab buffer."""
+        return self._is_float8 and not self.pingpong and self._vector_length <= 192
+
+    @property
+    def _is_float8(self) -> bool:
+        return self.types[0].startswith("float8")
 
     @property
     def _holds_sums(self) -> bool:
@@ -242,7 +279,7 @@ class WgmmaTile(Tile):
 
     @property
     def _promotes(self) -> bool:
-        return self.math == "split" or self.types[0].startswith("float8")
+        return self.math == "split" or self._is_float8
 
     @property
     def _registers(self) -> int:
@@ -293,6 +330,7 @@ class WgmmaTile(Tile):
     def members(self) -> list[str]:
         is_wide = self.tail is not None and ELEMENTS[self.tail].size > self._stored_bytes
         wide_forms = [(self.tail, self.tail)] if self.tail and is_wide else []
+        first, last = (ELEMENTS[self.types[it]].cpp for it in (0, -1))
         form = "".join(
             f"a == DType::{ELEMENTS[a].enumerator} && b == DType::{ELEMENTS[b].enumerator}"
             f" ? {index} : "
@@ -305,6 +343,8 @@ class WgmmaTile(Tile):
             *constants(kSlabBuffers=self._slab_buffers, kTakesBlockScales=self.takes_block_scales),
             *constants(kForms=len(self._forms), kRealigns=self.realigns),
             *constants(kDecoders=self.decoders, kRegisters=self._registers, kHasWideTerms=is_wide),
+            *constants(kDecodesA=self.decodes_a, kStagesScales=self._stages_scales),
+            f"template <int kForm> using Element = std::conditional_t<!kForm, {first}, {last}>;",
             "static TILEGEMM_DEVICE int form_of(DType a, DType b) {",
             f"  return {form}{len(self._forms) - 1};",
             "}",
@@ -314,7 +354,9 @@ class WgmmaTile(Tile):
                 f"  if constexpr (kForm == {index} && sizeof(a) {'>' if held else '=='} 8) "
                 + self._instruction(*types, a_in_registers=held)
                 for index, types in enumerate(self._forms + wide_forms)
-                for held in {"split": [True], "tf32": [False, True]}.get(self.math, [False])
+                for held in {"split": [True], "tf32": [False, True]}.get(
+                    self.math, [self.decodes_a]
+                )
             ),
             "}",
         ]
