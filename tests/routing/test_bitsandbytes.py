@@ -58,10 +58,11 @@ def test_other_forms_stay_with_them(kernel_device, options):
 
 
 @pytest.mark.gpu
-def test_one_row_is_routed_by_default():
-    layer = bnb.nn.Linear4bit(4096, 4096, False, BF16, quant_type="nf4").cuda()
+@pytest.mark.parametrize("rows", [1, 1000])
+def test_few_rows_and_many_are_routed_by_default(rows):
+    layer = bnb.nn.Linear4bit(4096, 14336, False, BF16, quant_type="nf4").cuda()
     with enabled(measure=False), torch.no_grad():
-        layer(torch.randn(1, 4096, dtype=BF16, device="cuda"))
+        layer(torch.randn(rows, 4096, dtype=BF16, device="cuda"))
     assert routed_calls() == 1
 
 

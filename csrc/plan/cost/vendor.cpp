@@ -21,7 +21,7 @@ double speed_over_vendor(const Plan& plan) {
   const int64_t shorter_side = std::min(s.m, s.n), longer_side = std::max(s.m, s.n);
 
   // bitsandbytes decodes the weight in a pass, unless the rows are few.
-  if (s.b.encoded) return is_16_bit ? 1.03 : kLoss;
+  if (s.has_codes()) return is_16_bit ? 1.03 : kLoss;
   // It gives each matrix of a batch a whole block.
   if (tile.family == Family::kSmall) {
     const bool is_tiny = longer_side <= (is_16_bit && is_aligned ? 32 : 16) && s.k <= 64;
@@ -54,7 +54,7 @@ double host_time_saved(const Plan& plan) {
   const PlanKey& s = plan.key;
   // Except in bfloat16, PyTorch waits for the groups' ends, and then makes a call for each.
   if (s.grouped() && s.type != DType::kBFloat16) return 20.0 * (1 + s.groups);
-  if (s.b.encoded) return 15;  // Its kernels are launched from Python.
+  if (s.has_codes()) return 15;  // Its kernels are launched from Python.
   const bool splits = plan.choice.tile->math == Math::kSplit;
   const int passes = (plan.a.packed || plan.b.packed) + plan.has_mirror_pass() + s.grouped() +
                      plan.reduces + 2 * splits;
