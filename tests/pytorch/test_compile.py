@@ -5,9 +5,10 @@ import io
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch._inductor.utils import run_and_get_code
 
 from tests.support.data import assert_same, integers, normal
-from torch_tilegemm import gemm, gemm_, grouped_gemm
+from torch_tilegemm import fused_gemm, gemm, gemm_, grouped_gemm
 from torch_tilegemm.nn import FusedLinear, Linear
 
 ops = torch.ops.tilegemm
@@ -93,6 +94,18 @@ def test_inductor_under_autocast(device):
         eager = outputs_and_gradients(model, model, x)
     assert_same(compiled[0], eager[0])
     torch.testing.assert_close(compiled[1], eager[1], rtol=2**-6, atol=2**-6)
+
+
+@pytest.mark.spawns
+def test_inductor_checks_the_results_of_other_ops_but_not_ours(device):
+    def layers(x):
+        return torch.histc(fused_gemm(gemm(x, x), x, torch.relu))
+
+    x = integers((8, 8), device)
+    result, (code,) = run_and_get_code(torch.compile(layers, fullgraph=True), x)
+    assert_same(result, layers(x))
+    checks = [it for it in code.splitlines() if "assert_size_stride(buf" in it]
+    assert len(checks) == 1 and "histc" in checks[0]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
