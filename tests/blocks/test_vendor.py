@@ -19,6 +19,11 @@ every_block = pytest.mark.parametrize("block", BLOCKS.values(), ids=BLOCKS)
 
 
 @pytest.fixture
+def _our_products():
+    """Replaces that of conftest.py: here the choice is what is tested."""
+
+
+@pytest.fixture
 def by_vendor(monkeypatch):
     monkeypatch.setattr(products, "_is_fitted", lambda _: False)
     monkeypatch.setattr(products, "_choose", lambda *_: products.VendorProducts(are_right=False))

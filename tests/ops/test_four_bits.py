@@ -19,6 +19,7 @@ from torch_tilegemm import (
     quantize_weight,
     reference,
 )
+from torch_tilegemm._ops.quantized_weight import taken_apart
 
 BF16 = torch.bfloat16
 
@@ -238,6 +239,26 @@ def test_explain_says_where_it_is_decoded(offline_planner, rows):
         plan = explain(torch.empty(rows, 4096, dtype=BF16), weight.T)
     where = "pass" if rows == 4096 else "main loop"
     assert plan.decodes == where and where in str(plan)
+
+
+@pytest.mark.parametrize("rows", [1, 1000, 4096])
+def test_it_is_predicted_to_win_wherever_it_is_decoded(offline_planner, rows):
+    import offline
+
+    weight = QuantizedWeight(
+        torch.empty(14336, 2048, dtype=torch.uint8), torch.empty(14336, 64), "nf4"
+    )
+    codes, encodings, decoding = taken_apart([weight.T])
+    with offline.planning_for("H100", offline_planner):
+        ((*_, wins),) = torch.ops.tilegemm._plans(
+            "cpu",
+            False,
+            torch.empty(rows, 4096, dtype=BF16),
+            codes,
+            encodings=encodings,
+            decoding=decoding,
+        )
+    assert wins
 
 
 def test_scratch_stays_bounded(offline_planner):

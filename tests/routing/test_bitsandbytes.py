@@ -60,6 +60,8 @@ def test_other_forms_stay_with_them(kernel_device, options):
 @pytest.mark.gpu
 @pytest.mark.parametrize("rows", [1, 1000])
 def test_few_rows_and_many_are_routed_by_default(rows):
+    if not torch.ops.tilegemm._is_fitted(torch.device("cuda")):
+        pytest.skip("the cost model decides only on the card that it was fitted to")
     layer = bnb.nn.Linear4bit(4096, 14336, False, BF16, quant_type="nf4").cuda()
     with enabled(measure=False), torch.no_grad():
         layer(torch.randn(rows, 4096, dtype=BF16, device="cuda"))
