@@ -128,7 +128,7 @@ def time_shape(shape: Shape, most: int, campaign: Campaign) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--campaigns", nargs="+", choices=CAMPAIGNS, default=[*CAMPAIGNS])
-    parser.add_argument("--plans", type=int, default=50, help="for each shape (%(default)s)")
+    parser.add_argument("--plans", type=int, default=70, help="for each shape (%(default)s)")
     parser.add_argument("--output", type=Path, required=True, help="a line of JSON for each shape")
     args = parser.parse_args()
     with args.output.open("w") as file:
