@@ -77,6 +77,10 @@ UNUSUAL = {
     "a learnt factor": lambda x, w, v, b: x @ w + b[0] * (x @ v),
     "a factor for each column": lambda x, w, v, b: x @ w + b * (x @ v),
     "a term is needed too": lambda x, w, v, b: ((y := x @ w) + x @ v, y),
+    "a reshaped matrix is needed too": lambda x, w, v, b: (
+        x @ w + x @ v + (y := x.flatten(0, 1) @ w).view(2, 6, 16),
+        y,
+    ),
     "the same twice": lambda x, w, v, b: (y := x @ w) + y + x @ v,
     "a broadcast term": lambda x, w, v, b: x @ w + x[0] @ v + x[:, :1] @ v,
     "terms of other shapes": lambda x, w, v, b: x[0] @ w + (v.T @ x[1].T).reshape(6, 16),

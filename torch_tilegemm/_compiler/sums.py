@@ -51,11 +51,9 @@ def add_up_products(graph: fx.Graph) -> None:
 def _addends(
     node: Any, factors: tuple[Any, ...], user: fx.Node, root: fx.Node
 ) -> Iterator[_Addend]:
-    alone = _Addend(node, factors, example(user).shape)
-    is_ours = node is root or (
-        _is_full(node, root) and len(node.users) == 1 and user.args.count(node) == 1
-    )
-    if not is_ours:
+    is_full = _is_full(node, root)
+    alone = _Addend(node, factors, example(node if is_full else user).shape)
+    if node is not root and not (is_full and len(node.users) == 1 and user.args.count(node) == 1):
         yield alone
     elif node.target in _ADDS:
         alpha = (node.kwargs["alpha"],) if "alpha" in node.kwargs else ()
@@ -70,7 +68,7 @@ def _addends(
         yield _Addend(node, factors, example(node).shape, term)
         yield from () if bias is None else _addends(bias, factors, node, root)
     else:
-        yield alone._replace(shape=example(node).shape)
+        yield alone
 
 
 def _is_full(node: Any, root: fx.Node) -> bool:
