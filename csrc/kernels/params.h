@@ -228,7 +228,7 @@ struct SmallLaunch {
 
 // The epilogue kernel's tile.
 inline constexpr int kEpilogueRows = 32, kEpilogueColumns = 256, kEpilogueThreads = 256;
-inline constexpr int kMostStoredSplits = 4;  // The reduce kernel is faster for more.
+inline constexpr int kMostStoredSplits = 4;  // It holds them all in registers.
 
 // For a launch whose tiles are counted.
 constexpr ItemOrder order_items(const Launch& launch, uint32_t band,

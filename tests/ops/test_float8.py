@@ -184,6 +184,9 @@ def test_a_small_layer_stays_exact(device):
 @pytest.mark.parametrize("has_bias", [False, True])
 def test_each_tile_of_a_block_gets_its_own_scales(swap, has_bias):
     """With one step along K, the next tile's scales arrive as soon as they may."""
+    names = [it.name for it in torch_tilegemm.tiles("cuda") if "wgmma_f8" in it.name]
+    if not names:
+        pytest.skip("needs Hopper")
     a, b = (integers((it, 128), "cuda", E4M3) for it in (5000, 4008))
     options = {
         "a_scale": powers_of_two((5000, 1), "cuda"),
@@ -191,5 +194,5 @@ def test_each_tile_of_a_block_gets_its_own_scales(swap, has_bias):
         "bias": integers((4008,), "cuda", torch.bfloat16) if has_bias else None,
     }
     expected = reference.gemm(a, b.T, **options)
-    for tile in (it.name for it in torch_tilegemm.tiles("cuda") if "wgmma_f8" in it.name):
-        assert_same(gemm(a, b.T, **options, tile=f"{tile}{swap}/split=1"), expected)
+    for name in names:
+        assert_same(gemm(a, b.T, **options, tile=f"{name}{swap}/split=1"), expected)

@@ -228,15 +228,17 @@ def test_every_wgmma_tile_rounds_the_weight_as_the_pass_does(format, dtype):
         assert_same(gemm(x, weight.T, tile=f"{name}/split=1"), expected)
 
 
+def blank_llama_weight():
+    codes = torch.empty(14336, 2048, dtype=torch.uint8)
+    return QuantizedWeight(codes, torch.empty(14336, 64), "nf4")
+
+
 @pytest.mark.parametrize("rows", [1, 16, 64, 512, 4096])
 def test_explain_says_where_it_is_decoded(offline_planner, rows):
     import offline
 
-    weight = QuantizedWeight(
-        torch.empty(14336, 2048, dtype=torch.uint8), torch.empty(14336, 64), "nf4"
-    )
     with offline.planning_for("H100", offline_planner):
-        plan = explain(torch.empty(rows, 4096, dtype=BF16), weight.T)
+        plan = explain(torch.empty(rows, 4096, dtype=BF16), blank_llama_weight().T)
     where = "pass" if rows == 4096 else "main loop"
     assert plan.decodes == where and where in str(plan)
 
@@ -245,10 +247,7 @@ def test_explain_says_where_it_is_decoded(offline_planner, rows):
 def test_it_is_predicted_to_win_wherever_it_is_decoded(offline_planner, rows):
     import offline
 
-    weight = QuantizedWeight(
-        torch.empty(14336, 2048, dtype=torch.uint8), torch.empty(14336, 64), "nf4"
-    )
-    codes, encodings, decoding = taken_apart([weight.T])
+    codes, encodings, decoding = taken_apart([blank_llama_weight().T])
     with offline.planning_for("H100", offline_planner):
         ((*_, wins),) = torch.ops.tilegemm._plans(
             "cpu",

@@ -153,7 +153,7 @@ def _plan(product: fx.Node, text: str, inputs: Any, operands: Any) -> tuple[dict
 
 def _pays(region: Region, text: str, variant: str) -> bool:
     last = example(region.products[-1])
-    # The kernels stage no matrix that is wider than the operands, and wait for each of its loads.
+    # With a matrix that is wider than the operands, a program gains nothing on Inductor's kernel.
     matrices = [
         it for it, shape in region.inputs.items() if not any(are_equal(x, 1) for x in shape)
     ]

@@ -1,6 +1,6 @@
 """How Inductor calls our products: as it would any op, but for two things.
 
-It checks the strides and alignment of each result, which costs a small model's step a few percent.
+It checks the strides and alignment of each result, which takes time that a small model waits for.
 One function allocates ours for real and for fake tensors, so those checks are left out.
 
 Its `cpp_wrapper` takes a returned list of one tensor for the tensor itself. So there, and only

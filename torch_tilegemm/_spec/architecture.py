@@ -50,7 +50,6 @@ class Architecture:
         if value["wave_size"].integer(32, 64) != wave_size:
             value["wave_size"].fail(f"{name} has waves of {wave_size} lanes")
         banks = value.get("banks")
-        flushes = value.get("flushes_subnormals")
         return cls(
             name=name,
             vendor=vendor,
@@ -59,7 +58,7 @@ class Architecture:
             wave_size=wave_size,
             banks=int(banks.choice("bank count", ["32", "64"])) if banks else 32,
             instructions=instructions,
-            flushes_subnormals=flushes.boolean() if flushes else False,
+            flushes_subnormals=value.flag("flushes_subnormals"),
         )
 
     @property

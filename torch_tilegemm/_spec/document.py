@@ -106,8 +106,12 @@ class Value:
             self.fail(unknown(kind, self.content, known))
         return self.content
 
-    def boolean(self) -> bool:
-        return self.matching("true|false|yes|no", "true or false") in ("true", "yes")
+    def flag(self, key: str) -> bool:
+        """Reads a key that defaults to false."""
+        value = self.get(key)
+        if value is None:
+            return False
+        return value.matching("true|false|yes|no", "true or false") in ("true", "yes")
 
     def items(self) -> list[Value]:
         """Reads a list that is not empty. A lone scalar is a list of one."""

@@ -176,7 +176,7 @@ class Tile(ABC):
         return dataclasses.replace(self, types=types, products=products, **changes)
 
     def with_room_for(self, vectors: int, inputs: int, outputs: int) -> tuple[Tile, int, int]:
-        """A copy for a program, and how many of its vectors and 16-bit inputs that can stage."""
+        """A copy for a program, and how many vectors and 16-bit matrices that copy can stage."""
         return self, 0, 0
 
     @property

@@ -83,8 +83,9 @@ class PlanModel {
   }
 
   double operand_bytes(bool of_a) const {
-    return of_a ? elements(s_.a, m_) * (plan_.a.encoded ? kCodeBytes : element_bytes(plan_.a))
-                : elements(s_.b, n_) * (plan_.b.encoded ? kCodeBytes : element_bytes(plan_.b));
+    const Feed& feed = of_a ? plan_.a : plan_.b;
+    const double bytes_each = feed.encoded ? kCodeBytes : element_bytes(feed);
+    return (of_a ? elements(s_.a, m_) : elements(s_.b, n_)) * bytes_each;
   }
 
   // What the multiplications take beyond their time on an H100's units.

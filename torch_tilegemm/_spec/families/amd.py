@@ -69,9 +69,7 @@ class _AmdTile(Tile):
             swizzle = value["swizzle"].choice(
                 "swizzle", (*SWIZZLES, *["lane_groups"] * is_mn_major)
             )
-            transpose = value.get("transpose")
-            transposes = transpose.boolean() if transpose else False
-            return _Reading(read_pattern(value["read"], patterns), swizzle, transposes)
+            return _Reading(read_pattern(value["read"], patterns), swizzle, value.flag("transpose"))
 
         atom = entry["atom"].choice("atom", cls.atoms)
         mn_major = entry.get("mn_major")

@@ -14,7 +14,7 @@ from ..tile import Tile, constants, read_integer
 _WAVE_SIZE = 32
 _STEP = (8, 16, 64)  # What a wave multiplies for one ldmatrix of codes.
 _SPAN_PIECES = 16
-_TABLE_BYTES = 256 * _WAVE_SIZE * 4
+PAIR_TABLE_BYTES = 256 * _WAVE_SIZE * 4  # Two values for each byte of codes, in every bank.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,7 +83,7 @@ class DecodingTile(Tile):
         m, n, k = self.block
         scales = 2 * _SPAN_PIECES * (n + 2) * 4
         stage = n * (k // 2 + 16) + m * (2 * k + 64)
-        return max(_TABLE_BYTES + scales + self.stages * stage, self._waves_k * m * (n + 4) * 4)
+        return max(PAIR_TABLE_BYTES + scales + self.stages * stage, self._waves_k * m * (n + 4) * 4)
 
     @property
     def _waves_k(self) -> int:

@@ -12,6 +12,7 @@ from ..distribution import Pattern, require
 from ..document import Value
 from ..elements import ELEMENTS
 from ..tile import Tile, constants, read_choice, read_integer
+from .decoding import PAIR_TABLE_BYTES
 
 _WARPGROUP = 128
 _INSTRUCTION_M = 64
@@ -19,7 +20,6 @@ _INSTRUCTION_K_BYTES = 32
 _SLAB_LINE_BYTES = 128
 _SLAB_BYTES = 16 * _SLAB_LINE_BYTES
 _CONTROL_BYTES = 768  # Tasks and barriers.
-_PAIR_TABLE_BYTES = 256 * 128
 _VECTOR_ENTRIES = 256  # Twice as many still fit the registers of the warp that stages them.
 _FEWEST_PROGRAM_STAGES = 4
 _BLOCK_REGISTERS = 512  # For each thread of one warpgroup.
@@ -68,7 +68,7 @@ class WgmmaTile(Tile):
             "math": read_choice(entry, "math", ("native", "tf32", "split")),
             "blocks_per_sm": read_integer(entry, "blocks_per_sm", 1, 2),
             "decoders": read_integer(entry, "decoders", 0, 3),
-            "decodes_a": bool((value := entry.get("decodes_a")) and value.boolean()),
+            "decodes_a": entry.flag("decodes_a"),
         }
 
     def check(self) -> None:
@@ -258,7 +258,7 @@ class WgmmaTile(Tile):
     def _other_bytes(self) -> int:
         """Staged vectors have 4 bytes an entry: two tiles', or one tile's bias and scales."""
         entries = max(2 * self.vector_entries, 3 * self._vector_length * self._stages_scales)
-        return self.decodes_a * _PAIR_TABLE_BYTES + 4 * entries + _CONTROL_BYTES
+        return self.decodes_a * PAIR_TABLE_BYTES + 4 * entries + _CONTROL_BYTES
 
     @property
     def _vector_length(self) -> int:
