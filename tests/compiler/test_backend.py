@@ -11,7 +11,7 @@ from torch_tilegemm import enabled
 from torch_tilegemm._compiler import backend
 from torch_tilegemm._compiler.logits.lazy import LazyLogits
 
-from .test_logits import COMPUTED, FUSED, WORDS
+from .test_logits import COMPUTED, FUSED, WORDS, less_a_baseline
 
 pytestmark = pytest.mark.usefixtures("compiler")
 
@@ -184,6 +184,15 @@ def test_the_loss(name):
 
     operands = [*tensors((2, 5, 8), (WORDS, 8), (WORDS,)), torch.randint(WORDS, (2, 5))]
     assert ("linear_cross_entropy" in assert_same(function, operands)) == (name in FUSED)
+
+
+@pytest.mark.parametrize("cut", ["layer", "scale", "view"])
+def test_the_loss_passes_no_gradient_through_no_grad(cut):
+    def function(x, weight, bias, target):
+        return less_a_baseline(lambda: F.linear(x, weight, bias), target, cut)
+
+    operands = [*tensors((2, 5, 8), (WORDS, 8), (WORDS,)), torch.randint(WORDS, (2, 5))]
+    assert "linear_cross_entropy" in assert_same(function, operands)
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

@@ -99,6 +99,21 @@ def test_anything_else_computes_them(name):
     Head().assert_same(lambda logits, t: COMPUTED[name](logits(), t), ["computed"])
 
 
+def less_a_baseline(logits, target, cut):
+    """The baseline's loss is taken with gradients on, but one step before it was not."""
+    steps = {"layer": lambda _: logits(), "scale": lambda z: z * 2, "view": lambda z: z[:, 1:]}
+    baseline = None
+    for name, step in steps.items():
+        with torch.set_grad_enabled(name != cut):
+            baseline = step(baseline)
+    return loss_of(logits(), target) - loss_of(baseline, target[:, 1:])
+
+
+@pytest.mark.parametrize("cut", ["layer", "scale", "view"])
+def test_no_gradient_passes_a_step_under_no_grad(cut):
+    Head().assert_same(lambda logits, t: less_a_baseline(logits, t, cut), ["fused", "fused"])
+
+
 def test_a_second_term_adds_its_gradient():
     def use(logits, target):
         z = logits()

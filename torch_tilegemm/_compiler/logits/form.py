@@ -45,7 +45,17 @@ class Form:
         self, name: str, arguments: Sequence[Any], before: Tensor, result: Tensor
     ) -> "Form | None":
         """For `before.name(*arguments)`, or None if the loss can't follow that step."""
-        name = name.strip("_")
+        form = self._moved(name.strip("_"), arguments, before, result)
+        return form.detached() if form and result.is_leaf and not before.is_leaf else form
+
+    def detached(self) -> "Form":
+        """For logits from a step under `no_grad`. The loss itself may be outside it."""
+        bias = None if self.bias is None else self.bias.detach()
+        return replace(self, tokens=self.tokens.detach(), weight=self.weight.detach(), bias=bias)
+
+    def _moved(
+        self, name: str, arguments: Sequence[Any], before: Tensor, result: Tensor
+    ) -> "Form | None":
         if result.device != before.device or result.dtype not in (
             before.dtype,
             *FLOATING_TYPES[2:],

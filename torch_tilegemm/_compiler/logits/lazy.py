@@ -272,9 +272,8 @@ def _ask_for_gradient(logits: Tensor, tolerates: bool = False) -> None:
 
 def _fused_loss(logits: LazyLogits, form: Form, target: Tensor, options: dict[str, Any]) -> Tensor:
     widens = torch.is_autocast_enabled(logits.device.type) and logits.dtype != torch.float64
-    with torch.set_grad_enabled(torch.is_grad_enabled() and logits.requires_grad):
-        dtype = torch.float32 if widens else logits.dtype
-        loss: Tensor = form.loss(loss_of_logits, target, options, dtype)
+    dtype = torch.float32 if widens else logits.dtype
+    loss: Tensor = form.loss(loss_of_logits, target, options, dtype)
     logits._lazy.call.is_passed_by |= loss.requires_grad
     logits._lazy.call.listener(loss)
     return loss

@@ -67,7 +67,8 @@ class _Head:
             return False
         with self._graph.inserting_before(linear):
             tokens, weight, bias = self._proxies((tokens, weight, bias))
-            self._forms[linear] = Form(torch.clone(tokens), weight, bias, logits.dtype)
+            form = Form(torch.clone(tokens), weight, bias, logits.dtype)
+            self._forms[linear] = form.detached() if logits.is_leaf else form
         steps = [linear]
         for step in steps:
             for user in list(step.users):
