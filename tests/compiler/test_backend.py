@@ -169,6 +169,17 @@ def test_under_autocast_it_errs_no_more_than_stock(function, shapes, device):
     assert any(it.startswith("forward: a p") and " with " in it for it in notes)
 
 
+def test_two_casts_of_one_product_stay_two_tensors():
+    def function(x, weight):
+        y = x @ weight
+        return y.float(), y.float()
+
+    x, weight = (torch.randint(-3, 4, (8, 8)).bfloat16() for _ in range(2))
+    first, second = compiled(function)[0](x, weight)
+    torch.testing.assert_close((first, second), function(x, weight))
+    assert first.data_ptr() != second.data_ptr()
+
+
 def test_batch_invariance_compiles_again_and_leaves_the_products_to_routing():
     (ours, notes), operands = compiled(gated), tensors(*GATED)
     ours(*operands)

@@ -56,7 +56,7 @@ def call_with_region(region: Region) -> str | None:
         return None
     work = [it for it in region.nodes if is_elementwise(it)]
 
-    if last.target is aten.mm.default and work == results and _only_widens(work[0]):
+    if last.target is aten.mm.default and work == results and _only_widens(work):
         values, note = [_gemm(last, out_dtype=torch.float32)], "a product stores float32 itself"
     else:
         try:
@@ -175,5 +175,5 @@ def _stored_as(node: Any) -> fx.Node:
     return _stored_as(node.args[0]) if node.target in RESHAPES else node
 
 
-def _only_widens(node: fx.Node) -> bool:
-    return node.target is CAST and example(node).dtype == torch.float32
+def _only_widens(work: Sequence[fx.Node]) -> bool:
+    return len(work) == 1 and work[0].target is CAST and example(work[0]).dtype == torch.float32
