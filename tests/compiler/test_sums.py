@@ -3,10 +3,13 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
+from torch_tilegemm._compiler.products import after_partition
 from torch_tilegemm._measure.tolerance import relative_error
 from torch_tilegemm._ops import float8
+from torch_tilegemm._ops.binding import ops
 
 from .test_backend import INDUCTOR, assert_same, compiled, outcome, tensors
 
@@ -115,6 +118,29 @@ def test_lengths_that_vary_compile_once():
             operands = [*tensors((*rows, 136)), *weights]
             torch.testing.assert_close(outcome(ours, operands), outcome(adapted_mlp, operands))
     assert any("a pair of sums" in it for it in notes)
+
+
+@pytest.mark.parametrize("first_rows", [16, 64, 1024, 4096])
+def test_the_length_at_compile_time_leaves_long_inputs_a_fast_tile(offline_planner, first_rows):
+    import offline
+
+    def blank(*shape):
+        return torch.empty(shape, dtype=torch.bfloat16)
+
+    def microseconds(program, tile):
+        keywords = {"program": program, "terms": [blank(8192, 24), up], "tile": tile}
+        ((plan, *_),) = ops._plans("cpu", False, blank(8192, 4096), [weight], **keywords)
+        return plan["predicted_microseconds"]
+
+    weight, up = blank(14336, 4096).T, blank(14336, 24).T
+    trace = make_fx(lambda x, u, weight, up: x @ weight + u @ up, tracing_mode="symbolic")
+    graph = trace(blank(first_rows, 4096), blank(first_rows, 24), weight, up).graph
+    with offline.planning_for("H100", offline_planner):
+        after_partition(graph)
+        (call,) = graph.find_nodes(op="call_function", target=ops._fused_gemm.default)
+        program, tile = call.args[2], call.kwargs.get("tile")
+        assert microseconds(program, tile) < 1.1 * microseconds(program, None)
+    assert (tile is not None) == (first_rows >= 1024)
 
 
 def test_under_autocast_gradients_err_no_more_than_eager_s(device):

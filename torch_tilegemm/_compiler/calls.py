@@ -23,6 +23,8 @@ from .terms import Term, standing_of, sum_of_products, terms_of
 
 aten = torch.ops.aten
 
+_MANY_ROWS = 1024  # The tile for fewer can be several times too slow for a long input.
+
 
 def call_alone(product: Any) -> str:
     """For one that has no region. Says what it has done."""
@@ -147,8 +149,8 @@ def _plan(product: fx.Node, text: str, inputs: Any, operands: Any) -> tuple[dict
         return {}, ""
     plan, variant, *_ = plans[0]
     # Each further tile that other lengths chose would stall the run while it compiles.
-    is_dynamic = isinstance(example(product).shape[0], torch.SymInt)
-    return {"tile": plan["tile"]} if is_dynamic else {}, variant
+    keeps_tile = isinstance(example(product).shape[0], torch.SymInt) and len(a) >= _MANY_ROWS
+    return {"tile": plan["tile"]} if keeps_tile else {}, variant
 
 
 def _pays(region: Region, text: str, variant: str) -> bool:
