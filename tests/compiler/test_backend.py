@@ -206,6 +206,17 @@ def test_the_loss_passes_no_gradient_through_no_grad(cut):
     assert "linear_cross_entropy" in assert_same(function, operands)
 
 
+def test_returned_logits_pass_no_gradient_through_no_grad():
+    def function(x, weight, target):
+        logits = F.linear(x, weight)
+        with torch.no_grad():
+            shifted = logits[1:]
+        return F.cross_entropy(logits, target), shifted * 2
+
+    operands = [*tensors((5, 8), (WORDS, 8)), torch.randint(WORDS, (5,))]
+    assert "linear_cross_entropy" in assert_same(function, operands)
+
+
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_logits_that_are_returned_too_are_lazy(dynamic):
     def function(x, weight, target):

@@ -127,7 +127,7 @@ class _Head:
 
         # The nodes are about to be erased, which empties them.
         calls: list[Any] = [(it, it.op, it.target, it.args, it.kwargs) for it in steps[1:]]
-        trains = {it: example(it).requires_grad for it in steps}
+        trains = {it: not example(it).is_leaf for it in steps}
         linear, dtype = self._linear, example(self._linear).dtype
         operands: Any = self._forms[linear].tokens.node, *self._operands[1:]
         listener: Listener = linear.meta.get(OUTPUT_LAYER, lambda _: None)
