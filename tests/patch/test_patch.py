@@ -1,6 +1,7 @@
 """`patch` on transformers' models, against the same models without it."""
 
 import copy
+import gc
 import inspect
 import pickle
 
@@ -402,3 +403,17 @@ def test_float8_spares_the_output_layer_and_routers():
     assert "second_opinion left: it is a router" in said
     assert "1 x a gated MLP in float8" in said and "5 x a linear layer in float8" in said
     assert_same_step(unpatch(model), stock)
+
+
+def test_a_step_that_compiles_leaves_nothing_of_its_graph():
+    """A node of it would insist on the embedding's old shape."""
+    model, stock = twins(build(tie_word_embeddings=True))
+    gc.disable()
+    try:
+        assert_same_step(model, stock, **DENSE)
+        for each in (model, stock):
+            torch.manual_seed(0)
+            each.resize_token_embeddings(WORDS + 8, mean_resizing=False)
+        assert_same_step(model, stock, **DENSE)
+    finally:
+        gc.enable()

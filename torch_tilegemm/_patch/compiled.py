@@ -125,6 +125,7 @@ class _Compiler:
             compiler = functools.partial(backend.with_inductor, inner.config)
         ours.keeps_logits |= part.record.keeps_logits
         compiled = ours.compile(compiler, module, inputs)
+        part.graphs_compiled += 1
         events += [(part, "compiled"), *((part, f"{n} x {it}") for it, n in ours.notes.items())]
 
         def run(*args: Any) -> Any:

@@ -6,6 +6,7 @@ backward reads, which spares the last product. So a layer's own checkpoint moves
 
 import copy
 import functools
+import gc
 import threading
 from typing import Any
 
@@ -83,8 +84,10 @@ class CompiledLayer(Override):
             from .compiled import Compiled
 
             self._compiled[checkpoints] = Compiled(self.part, checkpoints)
-        graphs_run = self.part.graphs_run
+        graphs_compiled, graphs_run = self.part.graphs_compiled, self.part.graphs_run
         output = self._compiled[checkpoints](stock, module, args, kwargs)
+        if self.part.graphs_compiled > graphs_compiled:
+            gc.collect()  # Dynamo's garbage would keep this step's KV cache and autograd graph.
         if self.part.graphs_run == graphs_run:
             self.part.note("ran as it is: Dynamo compiled nothing, or had compiled it too often")
         self._watch(output)

@@ -48,7 +48,7 @@ class Part:
     def __init__(self, record: Record, name: str) -> None:
         self.record, self.name = record, name
         self.events: dict[str, None] = {}
-        self.graphs_run = 0
+        self.graphs_compiled = self.graphs_run = 0
 
     def note(self, event: str) -> None:
         self.events[event] = None
