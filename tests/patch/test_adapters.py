@@ -1,5 +1,6 @@
 """PEFT's adapters keep their meaning under `patch`, on plain weights and on bitsandbytes'."""
 
+import copy
 import pickle
 
 import pytest
@@ -118,6 +119,13 @@ def test_checkpointing_recomputes_no_down_projection(bits):
     # Forward's is the only one whose first operand is as wide as the MLP, but for the sum of gate
     # and up in backward.
     assert sum(it.input_shapes[0] == [18, 192] for it in calls) == 2 * 2
+
+
+def test_a_wrapper_round_a_patched_model_is_copied_whole():
+    model = peft.get_peft_model(patch(build(**SIZES), verbose=False), config())
+    twin = copy.deepcopy(model)
+    assert type(twin) is type(model) and twin.state_dict().keys() == model.state_dict().keys()
+    assert_same_step(twin, unpatch(model), graphs=2, loss=1)
 
 
 def test_checkpointing_outlives_a_pickle_and_unpatch():

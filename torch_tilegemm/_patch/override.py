@@ -88,12 +88,15 @@ def _subclass(stock: Any) -> type[nn.Module]:
         "__doc__": stock.__doc__,
         "__call__": call,
         "forward": forward,
-        "__deepcopy__": getattr(stock, "__deepcopy__", _copy_with_override),
         "__reduce_ex__": _pickle_without_override,
         _CHECKPOINT: property(_checkpoint_of, _set_checkpoint),
         "_tilegemm_stock": stock,
     }
-    return type(stock.__name__, (stock,), members)
+    subclass = type(stock.__name__, (stock,), members)
+    if not hasattr(stock, "__deepcopy__"):
+        # Not as that method: a wrapper such as PEFT's would forward it, and lose itself.
+        copy._deepcopy_dispatch[subclass] = _copy_with_override  # type: ignore[attr-defined]
+    return subclass
 
 
 def _checkpoint_of(module: nn.Module) -> Method:
