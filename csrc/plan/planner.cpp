@@ -65,9 +65,10 @@ std::optional<std::string> objection(const PlanKey& s, const Tile& tile) {
   return std::nullopt;
 }
 
-// The tile's own, and then an operand's own type before a wider.
+// The tile's own, and then an operand's own type before a wider. Decoding into registers rounds a
+// weight in its own way.
 int merit(const PlanKey& s, const Tile& tile) {
-  return 2 * tile.merit + (operand_type(s, tile) == s.type);
+  return 2 * (tile.merit - tile.decodes_a) + (operand_type(s, tile) == s.type);
 }
 
 std::vector<const Tile*> eligible_tiles(const PlanKey& s, const Gpu& gpu) {

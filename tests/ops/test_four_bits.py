@@ -217,15 +217,31 @@ def test_a_cuda_graph_replays_it(rows):
 @pytest.mark.gpu
 @pytest.mark.parametrize("format", ["nf4", "int4", "mxfp4"])
 @pytest.mark.parametrize("dtype", [BF16, torch.float16])
-def test_every_wgmma_tile_rounds_the_weight_as_the_pass_does(format, dtype):
-    names = [it.name for it in torch_tilegemm.tiles("cuda", True) if "wgmma_4bit" in it.name]
-    if not names:
-        pytest.skip("needs Hopper")
+def test_every_tile_rounds_a_weight_at_most_once_more(format, dtype):
     weight = quantize_weight(normal((18000, 1152), "cuda", torch.float32), format)
-    x = normal((300, 1152), "cuda", dtype)
-    expected = gemm(x, weight.T, tile="wgmma_128x128/split=1")
-    for name in names:
-        assert_same(gemm(x, weight.T, tile=f"{name}/split=1"), expected)
+    identity, exact = torch.eye(1152, device="cuda", dtype=dtype), weight.T.dequantize()
+    for tile in filter(lambda it: it.decodes, torch_tilegemm.tiles("cuda", True)):
+        found = gemm(identity, weight.T, out_dtype=torch.float32, tile=f"{tile.name}/split=1")
+        torch.testing.assert_close(found, exact, rtol=torch.finfo(dtype).eps, atol=0)
+
+
+@pytest.mark.gpu
+def test_with_batch_invariance_a_row_does_not_depend_on_the_others():
+    weight = quantize_weight(normal((14336, 1024), "cuda", torch.float32))
+    x = normal((4096, 1024), "cuda", BF16)
+    expected = gemm(x, weight.T, batch_invariant=True)
+    for rows in (1, 64, 256, 1024):
+        assert_same(gemm(x[:rows], weight.T, batch_invariant=True), expected[:rows])
+
+
+@pytest.mark.parametrize("power", [-40, 40])
+@pytest.mark.parametrize("dtype", [BF16, torch.float16])
+def test_a_table_may_lie_outside_the_range_of_float16(kernel_device, power, dtype):
+    usual = whole_numbers(32, 512, device=kernel_device)
+    table = [it * 2.0**power for it in usual.table]
+    weight = QuantizedWeight(usual.codes, usual.scales * 2.0**-power, table)
+    x = integers((3, 512), kernel_device, dtype)
+    assert_same(gemm(x, weight.T), reference.gemm(x, usual.T))
 
 
 def blank_llama_weight():

@@ -41,7 +41,9 @@ class WgmmaConsumer {
     typename Layout::Slot slot;
     uint32_t count = 0;
     if constexpr (Layout::kDecodesA) {
-      Layout::pairs().template fill<float, kTileThreads>(params_.encoding, thread_in_tile());
+      with_form<0>(operands_form(), [&](auto form) {
+        DecodingInstructions<Layout, form()>::fill_table(params_.encoding, thread_in_tile());
+      });
       sm90::sync_threads(1, kTileThreads);
     }
     // While the first stage is on its way, a warm-up of the epilogue fetches its instructions and
@@ -226,24 +228,36 @@ class WgmmaConsumer {
     }
   }
 
-  // One half of a stage is decoded while the instructions of the half before it run.
+  // One half of a stage is decoded while the instructions of the half before it run. Reads of
+  // shared memory start before the instructions that precede their use, which hide them.
   template <int kForm>
   TILEGEMM_DEVICE void decoding_loop(const Task& task, int steps, Sums& sums) {
     DecodingInstructions<Layout, kForm> instructions(params_.terms[0].scales[0], task, warp_row());
-    TILEGEMM_NO_UNROLL
-    for (int step = 0; step < steps; ++step, position_.advance()) {
+    const auto fetch = [&](int step) TILEGEMM_INLINE_LAMBDA {
       instructions.find_scales(step);
       Layout::full(position_.index).wait(position_.phase);
       instructions.read_codes(position_.index);
-      TILEGEMM_UNROLL
-      for (int half = 0; half < 2; ++half) {
-        instructions.decode(half);
-        sm90::fence_wgmma();
-        instructions.issue(&sums[0], position_.index, half, step + half > 0);
-        sm90::commit_wgmma();
-        sm90::wait_for_wgmma<1>();
-        if (half == 0) release(position_.previous(), step > 0);
-      }
+    };
+    const auto issue = [&](uint32_t stage, int half, bool accumulate) TILEGEMM_INLINE_LAMBDA {
+      sm90::fence_wgmma();
+      instructions.issue(&sums[0], stage, half, accumulate);
+      sm90::commit_wgmma();
+      sm90::wait_for_wgmma<1>();
+    };
+    if (steps == 0) return;
+    fetch(0);
+    TILEGEMM_NO_UNROLL
+    for (int step = 0; step < steps; ++step) {
+      const uint32_t stage = position_.index;
+      instructions.look_up(0);
+      instructions.scale(0);
+      instructions.look_up(1);
+      issue(stage, 0, step > 0);
+      release(position_.previous(), step > 0);
+      instructions.scale(1);
+      position_.advance();
+      if (step + 1 < steps) fetch(step + 1);
+      issue(stage, 1, true);
     }
   }
 

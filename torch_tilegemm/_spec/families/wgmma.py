@@ -118,8 +118,8 @@ class WgmmaTile(Tile):
             require(self.stages % self.decoders == 0, "the decoders must share the stages evenly")
         if self.decodes_a:
             require(
-                (self.wave[0], self.element_bytes) == (_INSTRUCTION_M, 2) and k in (64, 128, 256),
-                "`decodes_a` needs 16-bit types, a wave whose m is 64, and a k of 64, 128 or 256",
+                (self.wave[0], self.element_bytes) == (_INSTRUCTION_M, 2) and k in (64, 128),
+                "`decodes_a` needs 16-bit types, a wave whose m is 64, and a k of 64 or 128",
             )
             require(
                 not (self.decoders or self.pingpong or self.realigns),
@@ -297,7 +297,7 @@ class WgmmaTile(Tile):
 
     @property
     def _live_sums(self) -> int:
-        parts_of_a = 24 if self.math == "split" else 0
+        parts_of_a = 24 if self.math == "split" else 16 * self.decodes_a
         return self._sums + (self.wave[1] // 2 if self._promotes else 0) + parts_of_a
 
     @property
