@@ -1,5 +1,6 @@
 // Writes out the values of a 4-bit weight, for a kernel that can't decode them itself.
 #include "epilogue/run.h"
+#include "kernels/schedule.h"
 #include "launch/built_kernel.h"
 #include "passes/passes.h"
 
@@ -12,11 +13,13 @@ struct DecodeParams {
 };
 
 // A thread takes a word of codes from each of a few lines, so that its neighbours store together.
+// If it is regular, each of those takes one access.
+template <bool kRegular>
 struct DecodeKernel {
-  static constexpr int kRun = 8, kAcross = 32, kLinesEach = 4;
+  static constexpr int kRun = 8, kAcross = 32, kLinesEach = 2;
   static constexpr int kThreads = 256;
   static constexpr int kLines = kThreads / kAcross * kLinesEach;
-  static constexpr int kMinBlocks = 4;
+  static constexpr int kMinBlocks = kRegular ? 8 : 4;
   static constexpr int kSharedBytes = sizeof(Encoding::table);
   static constexpr bool kOnTarget = true;
 
@@ -38,39 +41,54 @@ struct DecodeKernel {
         .inner = matrix - outer * params.inner};
     if (run.column >= job.length || run.row >= job.lines) return;
 
-    uint32_t words[kLinesEach];
-    const auto line = [&](int i) { return smaller(run.row + i, job.lines - 1); };
+    const int lines = smaller<int64_t>(kLinesEach, job.lines - run.row);
+    Run<kRun / 2> bytes{run.row, run.column / 2, kRun / 2, false, run.outer, run.inner};
+    uint32_t words[kLinesEach] = {};
     TILEGEMM_UNROLL
-    for (int i = 0; i < kLinesEach; ++i) {
-      const Run<kRun / 2> bytes{line(i), run.column / 2, kRun / 2, false, run.outer, run.inner};
-      words[i] = bit_cast<uint32_t>(bytes.read<uint8_t, uint8_t>(job.codes));
+    for (int i = 0; i < kLinesEach; bytes.rows_on = ++i) {
+      if (i < lines)
+        words[i] = bit_cast<uint32_t>(bytes.read<uint8_t, uint8_t, kRegular>(job.codes));
     }
+    const char* const first_scale = scale_address(job.scales, run, run.row, run.column);
+    const int64_t pitch = job.scales.matrix.row_stride * size_of(job.scales.matrix.type);
     LoadedScales<kLinesEach> loaded;
-    loaded.load(job.scales,
-                [&](int i) { return scale_address(job.scales, run, line(i), run.column); });
+    loaded.load(job.scales, [&](int i) { return i < lines ? first_scale + i * pitch : nullptr; });
     const auto scales = loaded.values(job.scales);
-    TILEGEMM_UNROLL
-    for (int i = 0; i < kLinesEach; ++i, ++run.row) {
-      if (run.row >= job.lines) return;
-      uint32_t word = words[i];
-      if (job.encoding.high_first) word = (word & 0x0f0f0f0f) << 4 | (word >> 4 & 0x0f0f0f0f);
-      Array<float, kRun> values;
+
+    with_type<float, UsualTypes>(job.target.type, [&]<class T>(T) TILEGEMM_INLINE_LAMBDA {
       TILEGEMM_UNROLL
-      for (int j = 0; j < kRun; ++j) values[j] = table[word >> 4 * j & 15] * scales[i];
-      with_type<float, UsualTypes>(job.target.type, [&]<class T>(T) TILEGEMM_INLINE_LAMBDA {
-        run.write<T>(job.target, values);
-      });
-    }
+      for (int i = 0; i < kLinesEach; run.rows_on = ++i) {
+        uint32_t word = words[i];
+        if (job.encoding.high_first) word = (word & 0x0f0f0f0f) << 4 | (word >> 4 & 0x0f0f0f0f);
+        Array<float, kRun> values;
+        TILEGEMM_UNROLL
+        for (int j = 0; j < kRun; ++j) values[j] = table[word >> 4 * j & 15] * scales[i];
+        if (i < lines) run.template write<T, kRegular>(job.target, values);
+      }
+    });
   }
 };
+
+bool has_aligned_rows(const Matrix& matrix, int bytes) {
+  const int64_t strides = matrix.row_stride | matrix.inner_stride | matrix.outer_stride;
+  return matrix.column_stride == 1 &&
+         (reinterpret_cast<uintptr_t>(matrix.data) | strides * size_of(matrix.type)) % bytes == 0;
+}
+
+template <class Kernel>
+void launch_with(const Decode& job, const Stream& stream) {
+  const uint32_t across = ceil_div(job.length, Kernel::kAcross * Kernel::kRun),
+                 down = ceil_div(job.lines, Kernel::kLines);
+  launch_kernel<Kernel>(job.batch.count() * down * across, stream,
+                        DecodeParams{job, across, down, uint32_t(job.batch.inner)});
+}
 
 }  // namespace
 
 void launch_decode(const Decode& job, const Stream& stream) {
-  const uint32_t across = ceil_div(job.length, DecodeKernel::kAcross * DecodeKernel::kRun),
-                 down = ceil_div(job.lines, DecodeKernel::kLines);
-  launch_kernel<DecodeKernel>(job.batch.count() * down * across, stream,
-                              DecodeParams{job, across, down, uint32_t(job.batch.inner)});
+  has_aligned_rows(job.codes, 4) && has_aligned_rows(job.target, 16)
+      ? launch_with<DecodeKernel<true>>(job, stream)
+      : launch_with<DecodeKernel<false>>(job, stream);
 }
 
 }  // namespace tilegemm::detail

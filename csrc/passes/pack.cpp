@@ -123,7 +123,7 @@ template <class Value, Reading kSource = Reading::kAny>
 struct Convert {
   static constexpr bool kOnlySplits = kSource == Reading::kPlainToSplit;
   static constexpr int kBlocksPerSm = kOnlySplits ? 5 : kSource == Reading::kInParts ? 4 : 2;
-  static constexpr int kLength = sizeof(Value) == 4 ? 8 : 2;
+  static constexpr int kLength = sizeof(Value) == 4 ? 8 : kSource == Reading::kInParts ? 4 : 2;
   using Types = std::conditional_t<kSource == Reading::kFnuz, FnuzTypes, AllTypes>;
 
   static int64_t threads(const PackJob& pack) {
