@@ -88,6 +88,17 @@ tiles:
     shared_a: m
     blocks_per_sm: 4
 
+  - name: fma_f32_32x64_k8
+    family: fma
+    architectures: [sm_*]
+    types: [float32]
+    block: [32, 64, 8]
+    threads: [8, 8]
+    stages: 5
+    copy: block_raked
+    shared_a: m
+    blocks_per_sm: 8
+
   - name: fma_f32_32x32
     family: fma
     architectures: [sm_*]
@@ -419,14 +430,16 @@ tiles:
      block: [128, 64, 64], wave: [32, 32], stages: 3, blocks_per_sm: 2}
 
   # mma.sync on a few rows and a 4-bit weight. Two of them need an A100's shared memory.
+  - {name: decoding_8x16, family: decoding, architectures: [sm_*], types: [float16, bfloat16],
+     block: [8, 16, 512], wave: [8, 16, 128], stages: 5, blocks_per_sm: 2}
   - {name: decoding_8x64, family: decoding, architectures: [sm_80, sm_87, sm_90, sm_100, sm_103, sm_110],
-     types: [float16, bfloat16], block: [8, 64, 256], wave: [8, 32, 64], stages: 5, blocks_per_sm: 2}
+     types: [float16, bfloat16], block: [8, 64, 256], wave: [8, 64, 64], stages: 5, blocks_per_sm: 2}
   - {name: decoding_16x32, family: decoding, architectures: [sm_80, sm_87, sm_90, sm_100, sm_103, sm_110],
      types: [float16, bfloat16], block: [16, 32, 512], wave: [16, 32, 64], stages: 4}
   - {name: decoding_16x64, family: decoding, architectures: [sm_*], types: [float16, bfloat16],
-     block: [16, 64, 256], wave: [16, 32, 128], stages: 3, blocks_per_sm: 2}
+     block: [16, 64, 256], wave: [16, 64, 64], stages: 3, blocks_per_sm: 2}
   - {name: decoding_32x64, family: decoding, architectures: [sm_*], types: [float16, bfloat16],
-     block: [32, 64, 256], wave: [32, 32, 128], stages: 2, blocks_per_sm: 2}
+     block: [32, 64, 256], wave: [32, 64, 64], stages: 2, blocks_per_sm: 2}
 
   # TMA and wgmma: Hopper.
   - {name: wgmma_128x256, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],

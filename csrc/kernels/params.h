@@ -179,6 +179,7 @@ struct Launch {
   // Start only once the GPU is empty. Hopper then puts every eight blocks in one group of
   // multiprocessors, where loads of the same line from the L2 cache are served as one.
   bool placed = false;
+  int spreading_bytes = 0;  // See Grid.
 
   // If the formula only adds a bias to each row and rounds: the whole_run() of d. Otherwise 0.
   int rounding_run = 0;

@@ -38,13 +38,17 @@ bool rounds_in_runs(const Launch& launch, int run) {
          epilogue.outputs[slot::kD].type == launch.a.type && has_whole_runs;
 }
 
+Grid grid_of(const Launch& launch) {
+  return {.blocks = launch.blocks, .spreading_bytes = launch.spreading_bytes};
+}
+
 void start_blocks(const KernelHandle& kernel, const Launch& launch, Terms terms,
                   const Stream& stream) {
-  if (terms.size() < 2) return start(kernel, {launch.blocks}, stream, &launch);
+  if (terms.size() < 2) return start(kernel, grid_of(launch), stream, &launch);
   SumLaunch sum{launch};
   for (const Term& it : terms)
     sum.terms[sum.count++] = {it.k_begin, it.k, it.a.matrix, it.b[0].matrix, it.b[1].matrix.data};
-  start(kernel, {launch.blocks}, stream, &sum);
+  start(kernel, grid_of(launch), stream, &sum);
 }
 
 }  // namespace
@@ -58,7 +62,7 @@ void launch_decoding(const Tile& tile, const KernelHandle* compiled, const Launc
                      Terms terms, const Stream& stream) {
   const Encoded& b = terms[0].b[0].encoded;
   const DecodingLaunch params{launch, b.scales, *b.encoding};
-  start(compiled ? *compiled : tile.kernel(0), {launch.blocks}, stream, &params);
+  start(compiled ? *compiled : tile.kernel(0), grid_of(launch), stream, &params);
 }
 
 void launch_by_orders(const Tile& tile, const KernelHandle* compiled, const Launch& launch,

@@ -66,8 +66,7 @@ const KernelHandle& compiled_kernel(const ProgramHandle& program, const Variant&
   if (found == kernels.end()) {
     lock.unlock();  // Compiling takes seconds, and Python's lock.
     const KernelImage image = program.compile(variant.text(device), index);
-    const void* entry =
-        image.code.empty() ? nullptr : load_entry(image.code, image.shared_bytes, index);
+    const void* entry = image.code.empty() ? nullptr : load_entry(image.code, index);
     lock.lock();
     found = kernels.try_emplace(key).first;
     if (entry && !found->second) {

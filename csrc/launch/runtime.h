@@ -53,6 +53,9 @@ struct Grid {
   int64_t blocks;
   int cluster = 1;
   bool placed = false;
+  // Blocks that start early crowd onto the first multiprocessors to be free. So they then ask for
+  // at least this much shared memory, which leaves each room for only its share of them.
+  int spreading_bytes = 0;
 };
 
 // From sm_90 on, a kernel that is not placed may start while the stream's previous one still runs,
@@ -60,6 +63,6 @@ struct Grid {
 void start(const KernelHandle&, const Grid&, const Stream&, const void* params);
 
 // Loads what a run-time compiler made, for good, and finds its kernel, `tilegemm_program`.
-const void* load_entry(const std::string& image, int shared_bytes, int device);
+const void* load_entry(const std::string& image, int device);
 
 }  // namespace tilegemm::detail

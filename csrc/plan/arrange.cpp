@@ -48,6 +48,15 @@ void mark_streams(Launch& launch, const Device& device) {
   launch.streams_b = launch.tiles_m == 1 && is_large(launch.b, launch.k, launch.n);
 }
 
+// Just too much for one more block than a multiprocessor's share.
+int spreading_bytes(int64_t blocks, const Tile& tile, const Device& device) {
+  constexpr int kGranule = 128;
+  const int64_t share = ceil_div(blocks, device.multiprocessors);
+  if (share > tile.blocks_per_sm) return 0;
+  const int reserved = device.reserved_shared_bytes;
+  return ((device.shared_bytes + reserved) / (share + 1) / kGranule + 1) * kGranule - reserved;
+}
+
 }  // namespace
 
 // Neighbouring blocks' loads of the same lines are served as one. So they should have in common the
@@ -79,6 +88,7 @@ void arrange_tiles(Launch& launch, const Tile& tile, const Device& device) {
   const bool persistent = tile.persistent && launch.cluster_k == 1;
   if (persistent) clusters = std::min(clusters, resident_clusters(tile, cluster, device));
   launch.blocks = clusters * cluster;
+  if (!tile.persistent) launch.spreading_bytes = spreading_bytes(launch.blocks, tile, device);
 
   if (launch.placed) {
     launch.order = order_in_tile_groups(launch, tile);

@@ -226,7 +226,7 @@ void start(const KernelHandle& kernel, const Grid& grid, const Stream&, const vo
 }
 
 // The emulator's images are paths of libraries.
-const void* load_entry(const std::string& image, int, int) {
+const void* load_entry(const std::string& image, int) {
   void* library = dlopen(image.c_str(), RTLD_NOW | RTLD_LOCAL);
   const void* entry = library ? dlsym(library, "tilegemm_program") : nullptr;
   if (!entry) throw std::runtime_error(dlerror());

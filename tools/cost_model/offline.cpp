@@ -54,6 +54,6 @@ void launch_combine(const Combine&, const Stream&) { refuse(); }
 void launch_token_sum(const TokenSum&, const Stream&) { refuse(); }
 void launch_token_move(const TokenMove&, const Stream&) { refuse(); }
 void start(const KernelHandle&, const Grid&, const Stream&, const void*) { refuse(); }
-const void* load_entry(const std::string&, int, int) { refuse(); }
+const void* load_entry(const std::string&, int) { refuse(); }
 
 }  // namespace tilegemm::detail

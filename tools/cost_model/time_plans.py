@@ -33,6 +33,7 @@ class Campaign(NamedTuple):
     families: Collection[str] = ("wgmma", "mma", "decoding", "unaligned", "fma", "small")
     precision: str | None = None
     laps: int = 1  # More for a warm card and less noise.
+    stride: int = 1  # Among its shapes.
 
 
 def _listed(name: str) -> str:
@@ -45,7 +46,9 @@ CAMPAIGNS = {
     "warm": Campaign(["large", "medium", "skinny", "fused", "float8"], laps=3),
     "compound": Campaign([_listed("compound.csv")]),
     "quantized": Campaign([_listed("quantized.csv")], precision="float8"),
-    "portable": Campaign(["large", "medium", _listed("shapes.csv")], families=("mma", "fma")),
+    "portable": Campaign(
+        ["large", "medium", _listed("shapes.csv")], families=("mma", "fma"), stride=3
+    ),
 }
 
 
@@ -134,7 +137,9 @@ def main() -> None:
     with args.output.open("w") as file:
         for name in args.campaigns:
             campaign = CAMPAIGNS[name]
-            for shape in tqdm(shapes.resolve(campaign.shapes, {}), name, disable=None):
+            for shape in tqdm(
+                shapes.resolve(campaign.shapes, {})[:: campaign.stride], name, disable=None
+            ):
                 row = {"shape": dataclasses.asdict(shape), "precision": campaign.precision}
                 times = time_shape(shape, args.plans, campaign)
                 print(json.dumps({**row, "plans": times}), file=file, flush=True)

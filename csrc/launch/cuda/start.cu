@@ -1,4 +1,6 @@
 // Loads and starts kernels on NVIDIA GPUs.
+#include <algorithm>
+
 #include "launch/cuda/driver.h"
 #include "launch/runtime.h"
 
@@ -9,19 +11,25 @@ bool starts_early(const Grid& grid, const Stream& stream) {
   return !grid.placed && attribute(cudaDevAttrComputeCapabilityMajor, stream.device) >= 9;
 }
 
+int most_shared_bytes(int device) {
+  return attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device);
+}
+
 void start_built(const KernelHandle& kernel, const Grid& grid, const Stream& stream,
                  void** arguments) {
   const uint64_t device_bit = stream.device < 64 ? uint64_t{1} << stream.device : 0;
   if (!(kernel.prepared.load(std::memory_order_acquire) & device_bit)) {
     check(cudaFuncSetAttribute(kernel.entry, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               kernel.shared_bytes),
+                               most_shared_bytes(stream.device)),
           "reserving shared memory");
     kernel.prepared.fetch_or(device_bit, std::memory_order_release);
   }
 
   cudaLaunchAttribute attributes[2] = {};
   unsigned count = 0;
+  int shared_bytes = kernel.shared_bytes;
   if (starts_early(grid, stream)) {
+    shared_bytes = std::max(shared_bytes, grid.spreading_bytes);
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
   }
@@ -32,7 +40,7 @@ void start_built(const KernelHandle& kernel, const Grid& grid, const Stream& str
   const cudaLaunchConfig_t config = {
       .gridDim = dim3(grid.blocks),
       .blockDim = dim3(kernel.threads),
-      .dynamicSmemBytes = size_t(kernel.shared_bytes),
+      .dynamicSmemBytes = size_t(shared_bytes),
       .stream = static_cast<cudaStream_t>(stream.handle),
       .attrs = attributes,
       .numAttrs = count,
@@ -50,6 +58,7 @@ void start_loaded(const KernelHandle& kernel, const Grid& grid, const Stream& st
   config.hStream = static_cast<CUstream>(stream.handle);
   config.attrs = attributes;
   if (starts_early(grid, stream)) {
+    config.sharedMemBytes = std::max(kernel.shared_bytes, grid.spreading_bytes);
     attributes[config.numAttrs].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
     attributes[config.numAttrs++].value.programmaticStreamSerializationAllowed = 1;
   }
@@ -79,7 +88,7 @@ void start(const KernelHandle& kernel, const Grid& grid, const Stream& stream, c
   (kernel.is_loaded ? start_loaded : start_built)(kernel, grid, stream, arguments);
 }
 
-const void* load_entry(const std::string& image, int shared_bytes, int device) {
+const void* load_entry(const std::string& image, int device) {
   const RelaxedCapture relaxed;
   CUmodule module;
   call_driver(device, "loading a program",
@@ -88,7 +97,7 @@ const void* load_entry(const std::string& image, int shared_bytes, int device) {
   check(TILEGEMM_DRIVER(cuModuleGetFunction)(&function, module, "tilegemm_program"),
         "finding a program's kernel");
   check(TILEGEMM_DRIVER(cuFuncSetAttribute)(
-            function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes),
+            function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, most_shared_bytes(device)),
         "reserving shared memory");
   return function;
 }

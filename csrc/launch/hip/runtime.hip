@@ -60,7 +60,7 @@ void start(const KernelHandle& kernel, const Grid& grid, const Stream& stream, c
         "launching a kernel");
 }
 
-const void* load_entry(const std::string& image, int, int) {
+const void* load_entry(const std::string& image, int) {
   // HIP may read the image again after the call, so the copy stays.
   const auto* kept = new std::string(image);
   hipModule_t module;

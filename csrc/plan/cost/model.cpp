@@ -59,7 +59,6 @@ class PortableModel : PlanModel {
                          s_.d_column_major * (1 + c_bytes_) * kBlockValueTransposed;
     const double few_waves = (is_fma ? kFmaFewWavesFactor : kFewWavesFactor) * 128 / tile_.threads;
     const double crowding = (is_fma ? kFmaCrowding : kBlockCrowding) * tile_.threads / 128;
-    const double stacking = is_fma ? kFmaStacking : kBlockStacking;
     const auto round_of = [&](double blocks) {  // On one multiprocessor.
       const double step = longest((blocks + few_waves) * (math + loads),
                                   kBlockLatency / std::max(1, tile_.stages - 1));
@@ -67,9 +66,7 @@ class PortableModel : PlanModel {
              (is_fma && tile_.stages == 2) * (steps_ + 1) * kTwoStageStep +
              value * values * (1 + crowding * blocks);
     };
-    const double share = clusters_ / device_.multiprocessors - (rounds - 1) * sharing;
-    const double last =
-        std::min<double>(tile_.blocks_per_sm, std::ceil(share) + stacking * std::min(1.0, share));
+    const double last = std::ceil(clusters_ / device_.multiprocessors) - (rounds - 1) * sharing;
     return (is_fma ? kFmaLaunch : kBlockLaunch) +
            longest(
                (rounds - 1) * round_of(sharing) + round_of(last),
@@ -114,8 +111,7 @@ class PortableModel : PlanModel {
                  load(plan_.b, columns, tile_.block_n) +
                  steps_ * elements * (pairs ? kPairedElementIssue : kLaneElementIssue) +
                  values * (kLaneValueStore + finishes * kLaneValueFinish));
-    const double share = clusters_ / device_.multiprocessors;
-    const double busiest = (std::ceil(share) + kLaneStacking * std::min(1.0, share)) * work;
+    const double busiest = std::ceil(clusters_ / device_.multiprocessors) * work;
     return (pairs ? kPairedLaunch : kLaneLaunch) + kLaneSerialShare * busiest +
            longest(occupancy().rounds * chain, busiest,
                    kLaneReadFactor * traffic() + partial_sectors(tile_.block_n * result_bytes_));
@@ -157,8 +153,12 @@ class PortableModel : PlanModel {
   }
 };
 
-// Rounding to float8 costs accuracy, so it must win by more than the model errs.
-double handicap(const Plan& plan) { return plan.quantizes() ? 1.08 : 1; }
+// Some plans must win by more than the model errs. Rounding to float8 costs accuracy, and a second
+// launch costs the host, for which a few rows wait.
+double handicap(const Plan& plan) {
+  if (plan.choice.tile->family == Family::kDecoding && plan.reduces) return 1.12;
+  return plan.quantizes() ? 1.08 : 1;
+}
 
 // The product that a real tile runs for a complex one.
 Plan in_parts(Plan plan) {
