@@ -25,11 +25,6 @@ class Time:
     host: float
     gpu: float
 
-    @property
-    def total(self) -> float:
-        """A program waits for one or the other, and a product can't tell which."""
-        return self.host + self.gpu
-
 
 def take_turns(
     names: Iterable[Name], turn: Callable[[Name], Outcome], rounds: int, budget: float = 0

@@ -25,6 +25,7 @@ from .stand_in import StandIn
 _FREE_SECONDS = 0.6
 _SHARE = 0.01
 _LONGEST_PAUSE = 1000  # Calls.
+_HOST_LOSS = 3  # As in csrc/plan/cost/vendor.cpp.
 
 
 class _Budget:
@@ -157,8 +158,14 @@ def _measure(
 
 
 def is_win(ours: Time, theirs: Time) -> bool:
-    """Host time can decide a tie on the GPU, but not make up for a loss there."""
-    return ours.total < theirs.total and ours.gpu <= 1.04 * theirs.gpu + 1
+    """Host time can decide a tie on the GPU, but not make up for a loss there.
+
+    Short products nearly always wait for the host, so time that is lost there counts most.
+    """
+    lost = ours.host - theirs.host
+    return (
+        ours.gpu + max(lost, _HOST_LOSS * lost) < theirs.gpu and ours.gpu <= 1.04 * theirs.gpu + 1
+    )
 
 
 def file_of(device: torch.device) -> TuningFile | None:

@@ -11,6 +11,7 @@ namespace {
 constexpr double kTie = 0.96;
 constexpr double kKeepingUp = 0.95;
 constexpr double kLoss = 0.6;
+constexpr double kHostLoss = 3;
 
 // The vendor's time on the GPU, over this plan's.
 double speed_over_vendor(const Plan& plan) {
@@ -75,8 +76,10 @@ DeviceSummary summary_of(const Gpu& gpu) {
 }
 
 // A program waits for the host or for the GPU, and a product can't tell which. So both count.
+// Short products nearly always wait for the host, so time that is lost there counts most.
 bool predicts_win(const Plan& plan) {
-  return plan.microseconds * (speed_over_vendor(plan) - 1) + host_time_saved(plan) >= 0;
+  const double host = host_time_saved(plan);
+  return plan.microseconds * (speed_over_vendor(plan) - 1) + std::min(host, kHostLoss * host) >= 0;
 }
 
 bool predicts_keeping_up(const Plan& plan) { return speed_over_vendor(plan) >= kKeepingUp; }
