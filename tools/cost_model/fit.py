@@ -58,8 +58,17 @@ class Timed:
 
     @property
     def stress(self) -> float:
-        """The named suites are shapes that people have, and would be lost among the random ones."""
-        return 1 if self.shape.suite.startswith(("fit", "random")) else 2.5
+        """The named suites are shapes that people have, and would be lost among the random ones.
+
+        Long products are where a run's time goes, and most of all those at the power limit.
+        """
+        if self.shape.suite == "sustained":
+            return 20
+        is_random, is_long = (
+            self.shape.suite.startswith(("fit", "random")),
+            self.microseconds.min() > 300,
+        )
+        return (1 if is_random else 2.5) * (2 if is_long else 1)
 
 
 def read(files: Sequence[Path]) -> list[Timed]:
@@ -157,12 +166,13 @@ def polish(
     def above_least(logarithms: Vector) -> Vector:
         return np.asarray(logarithms - np.repeat(np.minimum.reduceat(logarithms, firsts), counts))
 
-    losses = above_least(measured) * (1 + 8 * above_least(measured))  # Bad choices count most.
+    excess = np.minimum(above_least(measured), 0.5)  # A stray time must not move the constants.
+    losses = excess * (1 + 8 * excess)  # Bad choices count most.
 
     def cost(constants: Vector) -> float:
         predicted = np.log(np.concatenate(predict(constants)))
         chances = np.exp(-above_least(predicted) / 0.007)  # A near tie may go either way.
-        outcomes = chances * (losses + 0.5 * (predicted - measured) ** 2)
+        outcomes = chances * (losses + 0.5 * np.minimum((predicted - measured) ** 2, 0.25))
         expected = np.add.reduceat(outcomes, firsts) / np.add.reduceat(chances, firsts)
         return float(np.dot(stresses, expected) + 0.7 * np.sum(np.log(constants / start) ** 2))
 

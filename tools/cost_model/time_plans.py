@@ -24,7 +24,7 @@ from torch_tilegemm._tools.bench import shapes
 
 GPU = torch.device("cuda", 0)
 EVENT_MICROSECONDS = 2.5  # What an event adds to a graph, on an H100.
-TURN_MICROSECONDS = 150
+FEW_CALLS = 8
 INPUT_BYTES = 1 << 30
 
 
@@ -34,6 +34,7 @@ class Campaign(NamedTuple):
     precision: str | None = None
     laps: int = 1  # More for a warm card and less noise.
     stride: int = 1  # Among its shapes.
+    turn_microseconds: int = 150
 
 
 def _listed(name: str) -> str:
@@ -44,6 +45,7 @@ def _listed(name: str) -> str:
 CAMPAIGNS = {
     "all": Campaign(["all", "random", _listed("shapes.csv")]),
     "warm": Campaign(["large", "medium", "skinny", "fused", "float8"], laps=3),
+    "sustained": Campaign([_listed("sustained.csv")], turn_microseconds=60_000),
     "compound": Campaign([_listed("compound.csv")]),
     "quantized": Campaign([_listed("quantized.csv")], precision="float8"),
     "portable": Campaign(
@@ -98,7 +100,7 @@ def microseconds(
         events[name][1].record()
     graph.capture_end()
 
-    for _ in range(2):  # The first replay uploads the graph.
+    for _ in range(2 if calls <= FEW_CALLS else 1):  # The first replay uploads the graph.
         graphs.flush_cache(GPU)
         graph.replay()
     torch.cuda.synchronize()
@@ -116,16 +118,17 @@ def time_shape(shape: Shape, most: int, campaign: Campaign) -> dict[str, float]:
         if not plans:
             return {}
         estimate = plans[0].predicted_microseconds
-        plans = sample(plans, min(most, max(12, round(15_000 / estimate))))
+        turn = max(estimate, campaign.turn_microseconds)
+        plans = sample(plans, min(most, max(12, round(15_000 / turn))))
         contenders = [(plan.plan, workload.ours(plan.plan)) for plan in plans]
         random.shuffle(contenders)
-        calls = min(max(2, round(TURN_MICROSECONDS / estimate)), 8)
+        calls = max(2, round(campaign.turn_microseconds / max(estimate, 150 / FEW_CALLS)))
         fitting = max(2, INPUT_BYTES // workload.input_bytes)
         copies = itertools.cycle(workload.make_inputs(min(fitting, len(contenders) * (calls + 1))))
         # In both orders, since the clocks drift.
         ways = (1, -1) * campaign.laps
         runs = [microseconds(dict(contenders[::way]), copies, calls) for way in ways]
-    return {name: round(statistics.median(run[name] for run in runs), 3) for name in runs[0]}
+    return {name: round(statistics.median_low(run[name] for run in runs), 3) for name in runs[0]}
 
 
 def main() -> None:

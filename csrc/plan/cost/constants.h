@@ -25,7 +25,6 @@ constexpr double kReduceLaunch = 3200;
 constexpr double kPartialLatency = 3.3;
 constexpr double kResultCacheShare = 0.5;  // Of the L2 cache, that holds results.
 constexpr double kActivationInstructions = 12;
-constexpr double kIdleGain = 0.0595;  // Multiprocessors that idle leave their power to the others.
 
 // The wgmma kernel.
 constexpr double kHopperLaunch = 2440;
@@ -91,10 +90,9 @@ constexpr double kValuePingpongActivation = 54.9;
 constexpr double kSlabActivation = 630;
 constexpr double kEpilogueCrowding = 0.699;
 constexpr double kPairCrowding = 0.409;
-constexpr double kManySumsFactor = 1.07;         // For an epilogue with next to no spare registers.
-constexpr double kPingpongCrowding = 0.43;       // What the stores take from the other's main loop.
-constexpr double kTrailingCrowding = 0.187;      // The same, for the second of the last two tiles.
-constexpr double kPingpongProgramFactor = 1.07;  // With no reads to hide, a wider tile saves power.
+constexpr double kManySumsFactor = 1.07;     // For an epilogue with next to no spare registers.
+constexpr double kPingpongCrowding = 0.43;   // What the stores take from the other's main loop.
+constexpr double kTrailingCrowding = 0.187;  // The same, for the second of the last two tiles.
 constexpr double kHiddenReadsFactor = 0.93;  // A program hides its reads better than the formula.
 constexpr double kClusterSum = 78.1;
 constexpr double kClusterRank = 205;
@@ -107,6 +105,14 @@ constexpr double kDecodingLaunch = 2000;
 constexpr double kHeldCodesStep = 510;  // These three are for decoding into registers.
 constexpr double kHeldCodesRow = 2.9;
 constexpr double kHeldCodesLaunch = 1500;
+
+// The wgmma kernel at the power limit.
+constexpr double kWarmingClocks = 500000;
+constexpr double kMathEnergy = 0.8;
+constexpr double kInstructionEnergy = 12;
+constexpr double kLineEnergy = 0.25;
+constexpr double kRequestEnergy = 0.6;
+constexpr double kStoreEnergy = 0.04;
 
 // The decoding family.
 constexpr double kFewRowsLaunch = 7000;

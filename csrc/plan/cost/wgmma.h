@@ -168,6 +168,16 @@ class WgmmaModel : PlanModel {
     return kDecodedStep + kDecodedRow * rows + (tile_.decoders == 1) * kLoneDecoder;
   }
 
+  // A long product meets the power limit. Then idle multiprocessors leave their power to the
+  // others, and every load takes its share. Energy counts in clocks at that limit. It sets at most
+  // half of the time, since the voltage falls with the clock.
+  double under_power_limit(double clocks, double tile_energy) const {
+    const double energy =
+        tile_energy * clusters_ * choice_.cluster_size() / device_.multiprocessors;
+    const double warmth = clocks / (clocks + kWarmingClocks);
+    return std::lerp(clocks, energy, warmth / 2);
+  }
+
   double multiply() const {
     auto [rounds, sharing] = occupancy();
     const int cluster = choice_.cluster_size();
@@ -177,7 +187,6 @@ class WgmmaModel : PlanModel {
     const bool shares = choice_.cluster_m * choice_.cluster_n > 1;
     const bool promotes =
         tile_.math == Math::kSplit || (element_bytes(plan_.b) == 1 && s_.type != DType::kInt8);
-    const double busy = clusters_ * cluster / (rounds * sharing * device_.multiprocessors);
     const double filled = std::min(1.0, clusters_ / resident_clusters(tile_, cluster, device_));
     if (tile_.blocks_per_sm > sharing && filled > 0.25) sharing += kStackingRisk;
 
@@ -210,7 +219,7 @@ class WgmmaModel : PlanModel {
                          kLineOutside * (a.outside + b.outside) / rounds;
     const double unaligned = plan_.a.unaligned * a.arriving + plan_.b.unaligned * b.arriving;
     const double step =
-        longest(sharing * math * (1 - kIdleGain * (1 - busy)), sharing * loads,
+        longest(sharing * math, sharing * loads,
                 kStep + shares * kClusterStep + kInstruction * instructions / consumers +
                     (unaligned > 0) * kUnalignedStep + kUnalignedLine * unaligned,
                 (s_.grouped() ? kGroupLoadLatency : kLoadLatency) / tile_.stages, decoded_step());
@@ -225,10 +234,8 @@ class WgmmaModel : PlanModel {
                             (thread_values(consumers) > 128 ? kManySumsFactor : 1);
     const double activations =
         activates() * kValuePingpongActivation * tile_.block_m * tile_.block_n / 128;
-    const double hiding = !s_.program.is_present               ? 1
-                          : plan_.products() == 2 || !c_bytes_ ? kPingpongProgramFactor
-                          : cluster <= 2                       ? kHiddenReadsFactor
-                                                               : 1;
+    const double hiding =
+        s_.program.is_present && c_bytes_ && cluster <= 2 ? kHiddenReadsFactor : 1;
     const double pace =
         tile_.pingpong
             ? hiding * longest(loop + kPingpongCrowding * (epilogue - wgmma_activation(1)),
@@ -244,8 +251,12 @@ class WgmmaModel : PlanModel {
         tile_.decodes_a * kHeldCodesLaunch + kClusterBlockLaunch * (cluster - 1) * filled;
     const double stored =
         kCacheStoreFactor * tile_.block_m * tile_.block_n * result_bytes_ / choice_.cluster_k;
+    const double step_energy = kMathEnergy * std::max(math, decoded_step()) +
+                               kInstructionEnergy * instructions +
+                               kLineEnergy * (a.arriving + b.arriving) + kRequestEnergy * requested;
     return launch + epilogue +
-           longest((rounds - 1) * pace + loop - saved,
+           longest(under_power_limit((rounds - 1) * pace + loop - saved,
+                                     steps_ * step_energy + kStoreEnergy * stored * outputs_),
                    traffic() + drifting() + crossing(true) + crossing(false) +
                        partial_sectors(s_.d_column_major ? kSectorBytes : run_bytes()),
                    cache_traffic(requested * line_bytes + stored / std::max(1.0, steps_)) +
