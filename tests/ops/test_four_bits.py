@@ -249,13 +249,13 @@ def blank_llama_weight():
     return QuantizedWeight(codes, torch.empty(14336, 64), "nf4")
 
 
-@pytest.mark.parametrize("rows", [1, 16, 64, 512, 4096])
+@pytest.mark.parametrize("rows", [1, 16, 64, 512, 32768])
 def test_explain_says_where_it_is_decoded(offline_planner, rows):
     import offline
 
     with offline.planning_for("H100", offline_planner):
         plan = explain(torch.empty(rows, 4096, dtype=BF16), blank_llama_weight().T)
-    where = "pass" if rows == 4096 else "main loop"
+    where = "pass" if rows == 32768 else "main loop"
     assert plan.decodes == where and where in str(plan)
 
 

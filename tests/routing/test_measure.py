@@ -167,3 +167,22 @@ def test_compare_times_every_form_of_product(kernel_device):
 def test_compare_says_what_a_step_waits_for(size, waits):
     a = torch.randn(size, size, device="cuda", dtype=torch.bfloat16)
     assert compare(lambda: [a @ a for _ in range(10)], rounds=3).waits_for_host == waits
+
+
+@pytest.mark.parametrize(
+    ("host", "gpu", "wins"), [(22, 30, False), (22, 10, True), (8, 51, True), (1, 56, False)]
+)
+def test_host_time_that_is_lost_must_be_repaid_three_times(host, gpu, wins):
+    assert verdicts.is_win(trials.Time(host, gpu), trials.Time(host=12, gpu=50)) == wins
+
+
+@pytest.mark.parametrize(
+    ("rows", "width", "wins"), [(3000, 384, False), (4096, 512, False), (4096, 1024, True)]
+)
+def test_only_long_float32_products_are_predicted_to_win(offline_planner, rows, width, wins):
+    import offline
+
+    a, b = torch.empty(rows, width), torch.empty(width, width).T
+    with offline.planning_for("H100", offline_planner):
+        ((*_, found),) = torch.ops.tilegemm._plans("cpu", False, a, [b])
+    assert found == wins
