@@ -107,7 +107,8 @@ def sanitizers(args: argparse.Namespace) -> bool:
     if program is None:
         print("sanitizers: FAILED: compute-sanitizer is not on PATH")
         return False
-    portable = [tile.name for tile in TILES if tile.family != "wgmma"]
+    # A case that a decoding tile can't take goes to the planner's choice.
+    portable = [tile.name for tile in TILES if tile.family != "wgmma" and not tile.decodes]
     others = [name for name in subjects() if name not in portable]
     may_use_tma = others if others != UNFORCED else []
     count = math.ceil(args.jobs / len(SANITIZERS) / 2)

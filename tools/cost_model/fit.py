@@ -30,6 +30,7 @@ CONSTANT = re.compile(r"^constexpr double (k\w+) =\s+([\d.]+);", re.MULTILINE)
 
 # Follows variables that stand in for the model's constants.
 PROBE = """
+#include <thread>
 #define TILEGEMM_FITTING
 #define predict_microseconds fitted_microseconds
 #include "plan/cost/model.cpp"
@@ -43,7 +44,14 @@ extern "C" __attribute__((visibility("default")))
 void predict(const double* values, double* times) {
   std::copy_n(values, std::size(constants), constants);
   const Device device = query_device(0);
-  for (const Plan& plan : plans) *times++ = fitted_microseconds(plan, device) / handicap(plan);
+  const size_t count = plans.size(), share = count / std::thread::hardware_concurrency() + 1;
+  std::vector<std::jthread> threads;
+  for (size_t first = 0; first < count; first += share) {
+    threads.emplace_back([=] {
+      for (size_t i = first; i < std::min(first + share, count); ++i)
+        times[i] = fitted_microseconds(plans[i], device) / handicap(plans[i]);
+    });
+  }
 }
 }
 """

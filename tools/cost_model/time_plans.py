@@ -45,7 +45,7 @@ def _listed(name: str) -> str:
 CAMPAIGNS = {
     "all": Campaign(["all", "random", _listed("shapes.csv")]),
     "warm": Campaign(["large", "medium", "skinny", "fused", "float8"], laps=3),
-    "sustained": Campaign([_listed("sustained.csv")], turn_microseconds=60_000),
+    "sustained": Campaign([_listed("sustained.csv")], turn_microseconds=250_000),
     "compound": Campaign([_listed("compound.csv")]),
     "quantized": Campaign([_listed("quantized.csv")], precision="float8"),
     "portable": Campaign(
@@ -128,7 +128,7 @@ def time_shape(shape: Shape, most: int, campaign: Campaign) -> dict[str, float]:
         # In both orders, since the clocks drift.
         ways = (1, -1) * campaign.laps
         runs = [microseconds(dict(contenders[::way]), copies, calls) for way in ways]
-    return {name: round(statistics.median_low(run[name] for run in runs), 3) for name in runs[0]}
+    return {name: round(statistics.median(run[name] for run in runs), 3) for name in runs[0]}
 
 
 def main() -> None:

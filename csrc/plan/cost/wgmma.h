@@ -81,7 +81,7 @@ class WgmmaModel : PlanModel {
         element_bytes(plan_.b);
     const double in_flight = tile_bytes * device_.multiprocessors / choice_.cluster_size();
     const double misses = std::min(1.0, kDriftRows / tile_rows_of_group_) *
-                          std::max(0.0, 1 - device_.l2_bytes / in_flight);
+                          std::max(0.0, 1 - kDriftCaches * device_.l2_bytes / in_flight);
     const double repeated = clusters_ * tile_bytes - operand_bytes(true) - operand_bytes(false);
     return memory(misses * std::max(0.0, repeated), kReadShare);
   }
