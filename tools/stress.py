@@ -121,6 +121,8 @@ def sanitizers(args: argparse.Namespace) -> bool:
             options += BLIND_TO_TMA
         if tool == "initcheck":  # A program's kernel may read what TMA stored, under any plan.
             share = [name for name in share if OTHER_SUBJECTS.get(name, 1) == 1] or ["planner"]
+        if tool == "racecheck":  # It makes cuBLAS fault, which a fused block may turn to.
+            share = [name for name in share if name != "blocks"] or ["planner"]
         command = [program, "--tool", tool, *options, *CHECK, *cases, f"--tiles={','.join(share)}"]
         # Each tensor is then an allocation of its own, whose bounds the tools know.
         return run_check(command, args.timeout, PYTORCH_NO_CUDA_MEMORY_CACHING="1")

@@ -140,7 +140,8 @@ def test_a_small_gain_of_float8_is_predicted_as_measured():
     plan, handicap = explain(a, b, precision="float8"), 1.08
     assert plan.quantizes
     assert plan.predicted_microseconds / handicap == pytest.approx(164, rel=0.08)
-    assert explain(a, b).predicted_microseconds == pytest.approx(182, rel=0.08)
+    at_the_power_limit = 199
+    assert explain(a, b).predicted_microseconds == pytest.approx(at_the_power_limit, rel=0.08)
 
 
 @pytest.mark.parametrize(("n", "pays"), [(4096, True), (512, False)])

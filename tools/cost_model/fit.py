@@ -68,12 +68,13 @@ class Timed:
     def stress(self) -> float:
         """The named suites are shapes that people have, and would be lost among the random ones.
 
-        Long products are where a run's time goes, and most of all those at the power limit.
+        Long products are where a run's time goes, and most of all those at the power limit. A
+        wrong choice of float8 costs accuracy too.
         """
         if self.shape.suite == "sustained":
             return 20
         is_random, is_long = (
-            self.shape.suite.startswith(("fit", "random")),
+            self.shape.suite.startswith(("fit", "random")) and not self.precision,
             self.microseconds.min() > 300,
         )
         return (1 if is_random else 2.5) * (2 if is_long else 1)
@@ -86,9 +87,8 @@ def read(files: Sequence[Path]) -> list[Timed]:
     timed = []
     for row in rows:
         times = {name: it for name, it in row["plans"].items() if name.split("/")[0] in built}
-        shape = Shape(**row["shape"])
-        # `bench` leaves most such groups empty, which the model can't know.
-        if times and not (shape.grouped and shape.layout != "tn" and shape.m < 16 * shape.batch):
+        if times:
+            shape = Shape(**row["shape"])
             timed.append(Timed(shape, row.get("precision"), [*times], np.array([*times.values()])))
     return timed
 
@@ -151,7 +151,7 @@ def fit(
         predictions = predict(start * np.exp(steps))
         for timed, weight, times in zip(timings, weights, predictions, strict=True):
             error = np.log(times / timed.microseconds)
-            parts.append(timed.stress * weight * (error - 0.8 * np.average(error, weights=weight)))
+            parts.append(timed.stress * weight * (error - 0.5 * np.average(error, weights=weight)))
         return np.concatenate(parts)
 
     found = 0 * start

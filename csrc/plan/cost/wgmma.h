@@ -106,6 +106,10 @@ class WgmmaModel : PlanModel {
            result_bytes_ / kSectorBytes;
   }
 
+  bool has_block_scales() const {
+    return plan_.a.scaling != Scaling::kNone || plan_.b.scaling != Scaling::kNone;
+  }
+
   double value_of_c() const {
     if (s_.in_place && c_bytes_ == 4 && s_.d_aligned) return 0;  // TMA adds it.
     return c_bytes_ / 2 * (tile_.pingpong ? 1 : kExposedCFactor) *
@@ -145,7 +149,7 @@ class WgmmaModel : PlanModel {
     const double cluster_sum =
         kClusterSum + kClusterRank * choice_.cluster_k +
         values * (kValueShared * consumers + kValueGathered * (choice_.cluster_k - 1));
-    return kTileStart + wgmma_activation(consumers) +
+    return kTileStart + has_block_scales() * kScalesStart + wgmma_activation(consumers) +
            (has_terms() || result_bytes_ == 4 || !has_aligned_stores()) * kFormulaStart +
            values * value * (1 + kEpilogueCrowding * (consumers - 1)) +
            (choice_.cluster_k > 1) * cluster_sum;
@@ -168,14 +172,16 @@ class WgmmaModel : PlanModel {
     return kDecodedStep + kDecodedRow * rows + (tile_.decoders == 1) * kLoneDecoder;
   }
 
-  // A long product meets the power limit. Then idle multiprocessors leave their power to the
-  // others, and every load takes its share. Energy counts in clocks at that limit. It sets at most
-  // half of the time, since the voltage falls with the clock.
-  double under_power_limit(double clocks, double tile_energy) const {
-    const double energy =
-        tile_energy * clusters_ * choice_.cluster_size() / device_.multiprocessors;
-    const double warmth = clocks / (clocks + kWarmingClocks);
-    return std::lerp(clocks, energy, warmth / 2);
+  // A long product meets the power limit, and the clock falls with the work of all the tiles. So
+  // there, multiprocessors that idle cost less, and narrow instructions more.
+  double throttling(double math, double instructions) const {
+    // The whole problem sets the warmth, since its slices run no cooler.
+    const double products = std::max<int>(1, s_.program.products);
+    const double work = products * s_.outer * s_.inner * s_.m * s_.n * s_.k * size_of(plan_.b.type);
+    const double warmth = std::min(1.0, work / device_.multiprocessors / (1e9 * kWarmingWork));
+    const double steps = steps_ * clusters_ * choice_.cluster_size() / device_.multiprocessors;
+    return warmth * steps *
+           (kWarmMath * std::max(math, decoded_step()) + kWarmInstruction * instructions);
   }
 
   double multiply() const {
@@ -194,7 +200,7 @@ class WgmmaModel : PlanModel {
     // Promotion makes a step so long that waiting for a cluster is lost in it.
     const double drag = (s_.group_axis == Groups::Axis::kRows ? kGroupClusterDrag : kClusterDrag) *
                         (choice_.cluster_m * choice_.cluster_n - 1) / tile_.stages;
-    const bool scales = plan_.a.scaling != Scaling::kNone || plan_.b.scaling != Scaling::kNone;
+    const bool scales = has_block_scales();
     const double scaling = plan_.b.scaling == Scaling::kByLine ? kColumnScalesFactor
                            : scales                            ? kScalesFactor
                                                                : 1;
@@ -207,7 +213,7 @@ class WgmmaModel : PlanModel {
                             (promotes ? promotion : 1 + drag) *
                             (tile_.pingpong ? kPingpongFactor : 1) *
                             (tile_.block_m == 64 ? kLoneFactor : 1) +
-                        (tile_.math == Math::kSplit) * kSplitStep;
+                        (tile_.math == Math::kSplit) * kSplitStep + scales * kScalesStep;
 
     const Lines a = lines(plan_.a, m_, tile_.block_m, choice_.cluster_n);
     const Lines b = lines(plan_.b, n_, tile_.block_n, choice_.cluster_m);
@@ -251,12 +257,8 @@ class WgmmaModel : PlanModel {
         tile_.decodes_a * kHeldCodesLaunch + kClusterBlockLaunch * (cluster - 1) * filled;
     const double stored =
         kCacheStoreFactor * tile_.block_m * tile_.block_n * result_bytes_ / choice_.cluster_k;
-    const double step_energy = kMathEnergy * std::max(math, decoded_step()) +
-                               kInstructionEnergy * instructions +
-                               kLineEnergy * (a.arriving + b.arriving) + kRequestEnergy * requested;
     return launch + epilogue +
-           longest(under_power_limit((rounds - 1) * pace + loop - saved,
-                                     steps_ * step_energy + kStoreEnergy * stored * outputs_),
+           longest((rounds - 1) * pace + loop - saved + throttling(math, instructions),
                    traffic() + drifting() + crossing(true) + crossing(false) +
                        partial_sectors(s_.d_column_major ? kSectorBytes : run_bytes()),
                    cache_traffic(requested * line_bytes + stored / std::max(1.0, steps_)) +
