@@ -228,3 +228,11 @@ def test_a_plan_that_cant_run_is_refused(plan, message):
 def test_tf32_copies_an_operand_only_if_neither_runs_along_k(layout, copies):
     plan = explain(*operands(4096, 4096, 4096, torch.float32, layout), precision="tf32")
     assert plan.copies_a + plan.copies_b == copies
+
+
+@pytest.mark.parametrize(("width", "inner"), [(2048, 8192), (4096, 14336)])
+def test_a_long_pair_keeps_to_the_wide_tile(width, inner):
+    """In ping-pong, a step of Llama 8B takes 6% longer on an H100."""
+    x, weight = operands(8192, inner, width)
+    plans = candidates(x, (weight, weight), epilogue=lambda g, u: (g.sigmoid() * u, g, u))
+    assert plans[0].tile == "wgmma_128x256"

@@ -240,8 +240,10 @@ class WgmmaModel : PlanModel {
                             (thread_values(consumers) > 128 ? kManySumsFactor : 1);
     const double activations =
         activates() * kValuePingpongActivation * tile_.block_m * tile_.block_n / 128;
-    const double hiding =
-        s_.program.is_present && c_bytes_ && cluster <= 2 ? kHiddenReadsFactor : 1;
+    const double hiding = !s_.program.is_present               ? 1
+                          : plan_.products() == 2 || !c_bytes_ ? kPingpongProgramFactor
+                          : cluster <= 2                       ? kHiddenReadsFactor
+                                                               : 1;
     const double pace =
         tile_.pingpong
             ? hiding * longest(loop + kPingpongCrowding * (epilogue - wgmma_activation(1)),
