@@ -438,8 +438,10 @@ tiles:
      types: [float16, bfloat16], block: [16, 32, 512], wave: [16, 32, 64], stages: 4}
   - {name: decoding_16x64, family: decoding, architectures: [sm_*], types: [float16, bfloat16],
      block: [16, 64, 256], wave: [16, 64, 64], stages: 3, blocks_per_sm: 2}
-  - {name: decoding_32x64, family: decoding, architectures: [sm_*], types: [float16, bfloat16],
-     block: [32, 64, 256], wave: [32, 64, 64], stages: 2, blocks_per_sm: 2}
+  - &decoding_32x64 {name: decoding_32x64, family: decoding, architectures: [sm_8*, sm_90],
+     types: [float16, bfloat16], block: [32, 64, 256], wave: [32, 64, 64], stages: 2, blocks_per_sm: 2}
+  # On Blackwell, the wider wave would spill.
+  - {<<: *decoding_32x64, name: decoding_32x64_narrow, architectures: [sm_1*], wave: [32, 32, 128]}
 
   # TMA and wgmma: Hopper.
   - {name: wgmma_128x256, family: wgmma, architectures: [sm_90], types: [float16, bfloat16],

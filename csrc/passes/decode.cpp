@@ -19,7 +19,7 @@ struct DecodeKernel {
   static constexpr int kRun = 8, kAcross = 32, kLinesEach = 2;
   static constexpr int kThreads = 256;
   static constexpr int kLines = kThreads / kAcross * kLinesEach;
-  static constexpr int kMinBlocks = kRegular ? 8 : 4;
+  static constexpr int kMinBlocks = kRegular ? 6 : 4;
   static constexpr int kSharedBytes = sizeof(Encoding::table);
   static constexpr bool kOnTarget = true;
 
