@@ -153,11 +153,11 @@ class PortableModel : PlanModel {
   }
 };
 
-// Some plans must win by more than the model errs. Rounding to float8 costs accuracy, and a second
-// launch costs the host, for which a few rows wait.
+// Some plans must win by more than the model errs. A second launch costs the host, for which a few
+// rows wait. Rounding to float8 costs accuracy, and a split sum one more kernel to compile.
 double handicap(const Plan& plan) {
   if (plan.choice.tile->family == Family::kDecoding && plan.reduces) return 1.12;
-  return plan.quantizes() ? 1.08 : 1;
+  return plan.quantizes() || (plan.reduces && !plan.tail.empty()) ? 1.08 : 1;
 }
 
 // The product that a real tile runs for a complex one.
