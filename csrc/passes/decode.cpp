@@ -1,5 +1,6 @@
 // Writes out the values of a 4-bit weight, for a kernel that can't decode them itself.
 #include "epilogue/run.h"
+#include "epilogue/slots.h"
 #include "kernels/schedule.h"
 #include "launch/built_kernel.h"
 #include "passes/passes.h"
@@ -69,12 +70,6 @@ struct DecodeKernel {
   }
 };
 
-bool has_aligned_rows(const Matrix& matrix, int bytes) {
-  const int64_t strides = matrix.row_stride | matrix.inner_stride | matrix.outer_stride;
-  return matrix.column_stride == 1 &&
-         (reinterpret_cast<uintptr_t>(matrix.data) | strides * size_of(matrix.type)) % bytes == 0;
-}
-
 template <class Kernel>
 void launch_with(const Decode& job, const Stream& stream) {
   const uint32_t across = ceil_div(job.length, Kernel::kAcross * Kernel::kRun),
@@ -86,7 +81,8 @@ void launch_with(const Decode& job, const Stream& stream) {
 }  // namespace
 
 void launch_decode(const Decode& job, const Stream& stream) {
-  has_aligned_rows(job.codes, 4) && has_aligned_rows(job.target, 16)
+  constexpr int kRun = DecodeKernel<true>::kRun;
+  whole_run(job.codes, job.length / 2) >= kRun / 2 && whole_run(job.target, job.length) >= kRun
       ? launch_with<DecodeKernel<true>>(job, stream)
       : launch_with<DecodeKernel<false>>(job, stream);
 }

@@ -3,6 +3,7 @@
 import argparse
 import collections
 import ctypes
+import functools
 import itertools
 import json
 import re
@@ -64,7 +65,7 @@ class Timed:
     plans: list[str]
     microseconds: Vector
 
-    @property
+    @functools.cached_property
     def stress(self) -> float:
         """The named suites are shapes that people have, and would be lost among the random ones.
 
@@ -73,10 +74,8 @@ class Timed:
         """
         if self.shape.suite == "sustained":
             return 20
-        is_random, is_long = (
-            self.shape.suite.startswith(("fit", "random")) and not self.precision,
-            self.microseconds.min() > 300,
-        )
+        is_random = self.shape.suite.startswith(("fit", "random")) and not self.precision
+        is_long = self.microseconds.min() > 300
         return (1 if is_random else 2.5) * (2 if is_long else 1)
 
 

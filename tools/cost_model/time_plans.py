@@ -24,7 +24,7 @@ from torch_tilegemm._tools.bench import shapes
 
 GPU = torch.device("cuda", 0)
 EVENT_MICROSECONDS = 2.5  # What an event adds to a graph, on an H100.
-FEW_CALLS = 8
+SHORT_TURN_MICROSECONDS, FEW_CALLS = 150, 8
 INPUT_BYTES = 1 << 30
 
 
@@ -34,7 +34,7 @@ class Campaign(NamedTuple):
     precision: str | None = None
     laps: int = 1  # More for a warm card and less noise.
     stride: int = 1  # Among its shapes.
-    turn_microseconds: int = 150
+    turn_microseconds: int = SHORT_TURN_MICROSECONDS
 
 
 def _listed(name: str) -> str:
@@ -122,7 +122,8 @@ def time_shape(shape: Shape, most: int, campaign: Campaign) -> dict[str, float]:
         plans = sample(plans, min(most, max(12, round(15_000 / turn))))
         contenders = [(plan.plan, workload.ours(plan.plan)) for plan in plans]
         random.shuffle(contenders)
-        calls = max(2, round(campaign.turn_microseconds / max(estimate, 150 / FEW_CALLS)))
+        shortest_call = SHORT_TURN_MICROSECONDS / FEW_CALLS
+        calls = max(2, round(campaign.turn_microseconds / max(estimate, shortest_call)))
         fitting = max(2, INPUT_BYTES // workload.input_bytes)
         copies = itertools.cycle(workload.make_inputs(min(fitting, len(contenders) * (calls + 1))))
         # In both orders, since the clocks drift.
