@@ -71,23 +71,14 @@ inline constexpr double kSplitScale = 1 << 24;
 
 TILEGEMM_HOST_DEVICE bool is_infinite(float value) { return ::fabsf(value) > 0x1.fffffep127f; }
 
-// Marks the rows of an operand that hold such a value.
+// Say whether an operand holds such a value. Each block of a pack has a flag of its own, and lowers
+// it first, which saves the launch that would clear them.
 struct SplitFlags {
-  Matrix bytes;  // Shaped like the operand, but broadcast along K.
-  int8_t* any = nullptr;
+  static constexpr int kValuesEach = 2048;
+
+  int8_t* bytes = nullptr;
+  uint32_t count = 0;  // A multiple of 16.
   float limit = 0;
-
-  template <class Item>
-  TILEGEMM_HOST_DEVICE int8_t& at(const Item& item, int64_t row, int64_t column) const {
-    return static_cast<int8_t*>(
-        bytes.data)[item.outer * bytes.outer_stride + item.inner * bytes.inner_stride +
-                    row * bytes.row_stride + column * bytes.column_stride];
-  }
-
-  template <class Item>
-  TILEGEMM_HOST_DEVICE void raise(const Item& item, int64_t row, int64_t column) const {
-    at(item, row, column) = *any = 1;
-  }
 };
 
 inline constexpr int kScaleBlock = 128;
@@ -192,10 +183,10 @@ struct Launch {
   int stored_splits = 1;     // For the epilogue kernel to add up. They are `split_stride` apart.
 
   // Math::kSplit: an operand is three bfloat16 planes, this many elements apart. A wgmma tile takes
-  // a as it is, and flags its rows.
+  // a as it is, and may raise any of the flags.
   int64_t a_plane_stride = 0;
   int64_t b_plane_stride = 0;
-  SplitFlags a_flags;
+  SplitFlags split_flags;
 
   // For a tile that takes them. The lines of b are its columns.
   BlockScales a_scales;

@@ -24,13 +24,17 @@ TILEGEMM_DEVICE SplitParts<kCount> split_finite(Array<float, kCount> rest) {
   return parts;
 }
 
-// Sets a bit of `too_large` for each finite value from `limit` on. A NaN needs no care.
+TILEGEMM_DEVICE bool is_too_large(float value, float limit) {
+  return ::fabsf(value) >= limit && !is_infinite(value);
+}
+
+// Sets `too_large` if any value is. A NaN needs no care.
 //
 // An infinity becomes (1, 0, infinity), with its sign. The last part meets only the other operand's
 // first, which has that value's sign and is zero only if it is, so the product is IEEE's.
 template <int kCount>
 TILEGEMM_DEVICE SplitParts<kCount> split_into_parts(const Array<float, kCount>& values, float limit,
-                                                    uint32_t& too_large) {
+                                                    bool& too_large) {
   SplitParts<kCount> parts = split_finite(values);
   float most = 0;
   TILEGEMM_UNROLL
@@ -42,10 +46,8 @@ TILEGEMM_DEVICE SplitParts<kCount> split_into_parts(const Array<float, kCount>& 
   Words words = bit_cast<Words>(parts);
   TILEGEMM_UNROLL
   for (int i = 0; i < kCount; ++i) {
-    if (!is_infinite(values[i])) {
-      too_large |= uint32_t{::fabsf(values[i]) >= limit} << i;
-      continue;
-    }
+    too_large |= is_too_large(values[i], limit);
+    if (!is_infinite(values[i])) continue;
     const uint32_t infinity = bit_cast<uint32_t>(values[i]) >> 16, shift = i % 2 * 16;
     const uint32_t mended[] = {infinity & ~0x4000u, 0, infinity};
     TILEGEMM_UNROLL

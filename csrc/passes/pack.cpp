@@ -159,7 +159,7 @@ struct Convert {
     run.count = smaller<int64_t>(kLength, padded_columns(pack) - column);
 
     if constexpr (std::is_same_v<Value, float> && kSource != Reading::kFnuz) {
-      if (kOnlySplits || pack.plane_stride) return split(pack, run, values);
+      if (kOnlySplits || pack.plane_stride) return split(pack, index / kPackThreads, run, values);
     }
     using Targets = std::conditional_t<kOnlySplits || kSource == Reading::kInParts, Value, Types>;
     with_type<Value, Targets>(pack.target.type, [&](auto stored) {
@@ -177,14 +177,12 @@ struct Convert {
     for (int i = 0; i < kLength; ++i) values[i] *= factors[i];
   }
 
-  static TILEGEMM_DEVICE void split(const PackJob& pack, const Run<kLength>& run,
+  static TILEGEMM_DEVICE void split(const PackJob& pack, uint32_t block, const Run<kLength>& run,
                                     const Array<float, kLength>& values) {
-    uint32_t too_large = 0;
+    static_assert(kPackThreads * kLength == SplitFlags::kValuesEach);
+    bool too_large = false;
     const auto parts = split_into_parts(values, pack.flags.limit, too_large);
-    TILEGEMM_NO_UNROLL
-    for (int i = 0; i < run.count && too_large >> i; ++i) {
-      if (too_large >> i & 1) pack.flags.raise(run, run.row, run.column + i);
-    }
+    if (too_large) pack.flags.bytes[block] = 1;
 
     // The target's rows are padded to whole runs.
     BFloat16* target =
@@ -210,11 +208,21 @@ struct PackKernel {
   static constexpr bool kOnTarget = true;
 
   static TILEGEMM_DEVICE void run(const PackPair& pair) {
-    const uint32_t block = arch::block_index();
-    const bool second = block >= pair.first_blocks;
-    const uint32_t index =
-        (block - (second ? pair.first_blocks : 0)) * kThreads + arch::thread_index();
-    if (index < pair.threads[second]) Method::run(pair.packs[second], index);
+    const bool second = arch::block_index() >= pair.first_blocks;
+    const uint32_t block = arch::block_index() - (second ? pair.first_blocks : 0);
+    const PackJob& pack = pair.packs[second];
+    if (pack.flags.count) lower_flags(pack.flags, block, ceil_div(pair.threads[second], kThreads));
+    const uint32_t index = block * kThreads + arch::thread_index();
+    if (index < pair.threads[second]) Method::run(pack, index);
+  }
+
+  // This block's, and its share of those that no block has.
+  static TILEGEMM_DEVICE void lower_flags(const SplitFlags& flags, uint32_t block,
+                                          uint32_t blocks) {
+    for (uint32_t i = block + arch::thread_index() * blocks; i < flags.count;
+         i += kThreads * blocks)
+      flags.bytes[i] = 0;
+    arch::sync_block();
   }
 };
 
@@ -263,25 +271,7 @@ PackLauncher launcher_for(const PackJob& pack) {
   }
 }
 
-// A kernel, since a memset would keep its neighbours in the stream from overlapping.
-struct ClearKernel {
-  static constexpr int kThreads = kPackThreads;
-  static constexpr int kMinBlocks = 1;
-  static constexpr int kSharedBytes = 0;
-  static constexpr bool kOnTarget = true;
-
-  static TILEGEMM_DEVICE void run(const std::span<Chunk>& chunks) {
-    const size_t index = arch::block_index() * kThreads + arch::thread_index();
-    if (index < chunks.size()) chunks[index] = {};
-  }
-};
-
 }  // namespace
-
-void launch_clear(void* data, int64_t bytes, const Stream& stream) {
-  const std::span chunks(static_cast<Chunk*>(data), bytes / 16);
-  launch_kernel<ClearKernel>(ceil_div(chunks.size(), kPackThreads), stream, chunks);
-}
 
 void launch_packs(std::span<const PackJob> packs, const Stream& stream) {
   while (!packs.empty()) {

@@ -45,9 +45,6 @@ void launch_packs(std::span<const PackJob>, const Stream&);
 void launch_quantize(Quantize, const Stream&);
 void launch_decode(const Decode&, const Stream&);
 
-// `data` and `bytes` are multiples of 16.
-void launch_clear(void* data, int64_t bytes, const Stream&);
-
 // Fills in the tables of a grouped launch, for tiles of `tile_m` rows.
 void launch_group_index(const Launch&, int tile_m, const Device&, const Stream&);
 
@@ -82,7 +79,6 @@ void launch_mirror(const Mirror&, const Stream&);
 // overflowed. `launch` has the unsplit operands, and no other tiling than its splits.
 struct Repair {
   Launch launch;
-  SplitFlags b_flags;
   bool is_in_parts = false;
 };
 

@@ -127,7 +127,7 @@ class Execution {
         .epilogue = problem_.epilogue,
         .a_plane_stride = plan_.a.planes > 1 ? plan_.scratch.a.plane_stride : 0,
         .b_plane_stride = plan_.b.planes > 1 ? plan_.scratch.b.plane_stride : 0,
-        .a_flags = flags(plan_.scratch.a_flags, a.matrix),
+        .split_flags = split_flags(),
         .result_scales = problem_.result_scales,
     };
     launch.splits = std::max<int64_t>(1, ceil_div(launch.k, launch.split_depth));
@@ -154,16 +154,14 @@ class Execution {
 
   void multiply_reals(Launch& launch, const Corner& at, int product) {
     if (!splits_float32()) return feed_and_launch(launch, at, product);
-    const Repair repair{launch, flags_of_b(), plan_.parts > 1};
+    const Repair repair{launch, plan_.parts > 1};
     launch.epilogue.numbers[slot::kAlpha].real /= kSplitScale * kSplitScale;
-    launch_clear(any_flag(), plan_.scratch.bytes - plan_.scratch.any_flag.offset, stream_);
-    feeder_.forget();
     feed_and_launch(launch, at, product);
     launch_repair(repair, device_, stream_);
   }
 
   void feed_and_launch(Launch& launch, const Corner& at, int product) {
-    const Term first = feeder_.feed_first(launch, at, product, flags_of_b());
+    const Term first = feeder_.feed_first(launch, at, product);
     launch.a = first.a.matrix, launch.a_scales = first.a.scales;
     launch.b = first.b[0].matrix, launch.b_scales = first.b[0].scales;
     launch.second_b = first.b[1].matrix.data;
@@ -215,18 +213,14 @@ class Execution {
     return plan_.has_partials_by_column() ? transposed(lines) : lines;
   }
 
-  // A byte for each row of an extent x k operand.
-  SplitFlags flags(const Buffer& buffer, const Matrix& operand) const {
+  // Of both operands.
+  SplitFlags split_flags() const {
     if (!splits_float32()) return {};
-    Matrix line = view(scratch_, buffer, DType::kInt8, operand);
-    line.row_stride = 0;
+    const Buffer &a = plan_.scratch.a_flags, &b = plan_.scratch.b_flags;
     // No sum of K products of scaled values below the limit can overflow.
     const double limit = std::sqrt(0x1p126 / problem_.k / plan_.parts) / kSplitScale;
-    return {transposed(line), any_flag(), float(limit)};
-  }
-  SplitFlags flags_of_b() const { return flags(plan_.scratch.b_flags, problem_.b[0].matrix); }
-  int8_t* any_flag() const {
-    return reinterpret_cast<int8_t*>(scratch_ + plan_.scratch.any_flag.offset);
+    return {reinterpret_cast<int8_t*>(scratch_ + a.offset), uint32_t(a.line_stride + b.line_stride),
+            float(limit)};
   }
 
   int64_t depth() const { return plan_.tail.empty() ? problem_.k : plan_.key.k; }

@@ -4,13 +4,12 @@
 
 namespace tilegemm::detail {
 
-Term Feeder::feed_first(const Launch& launch, const Corner& at, int product,
-                        const SplitFlags& b_flags) {
+Term Feeder::feed_first(const Launch& launch, const Corner& at, int product) {
   const Scratch& buffers = plan_.scratch;
   return feed(problem_, plan_.tail.empty() ? launch.k : problem_.k,
-              {plan_.key.a, plan_.a, buffers.a, buffers.a_scales, launch.a_flags},
-              {plan_.key.b, plan_.b, buffers.b, buffers.b_scales, b_flags}, held_, launch, at,
-              product);
+              {plan_.key.a, plan_.a, buffers.a, buffers.a_scales, buffers.a_flags},
+              {plan_.key.b, plan_.b, buffers.b, buffers.b_scales, buffers.b_flags}, held_, launch,
+              at, product);
 }
 
 Term Feeder::feed_tail(size_t index, const Launch& launch, const Corner& at, int product) {
@@ -43,7 +42,7 @@ Operand Feeder::feed(const Operand& operand, bool is_a, int64_t k, const Route& 
   if (feed.encoded) return operand;
   const bool k_major = feed.major == Major::kK;
   const auto as_lines = [&](const Matrix& it) { return k_major == is_a ? it : transposed(it); };
-  // Scales and flags have a row for each row of a, or column of b.
+  // Scales have a row for each row of a, or column of b.
   const auto turned = [&](const Matrix& it) { return k_major ? it : transposed(it); };
   const int64_t extent = is_a ? launch.m : launch.n;
   const int64_t lines = k_major ? extent : k, length = k_major ? k : extent;
@@ -97,7 +96,8 @@ Operand Feeder::feed(const Operand& operand, bool is_a, int64_t k, const Route& 
         .scale_row_bits = k_major ? operand.scales.line_bits : kScaleBlockBits,
         .scale_column_bits = k_major ? kScaleBlockBits : operand.scales.line_bits,
         .plane_stride = feed.planes > 1 ? route.buffer.plane_stride : 0,
-        .flags = {turned(route.flags.bytes), route.flags.any, route.flags.limit},
+        .flags = {reinterpret_cast<int8_t*>(scratch_ + route.flag_buffer.offset),
+                  uint32_t(route.flag_buffer.line_stride), launch.split_flags.limit},
     };
     if (plan_.parts > 1) {
       pack.parts = is_a ? Parts::kSideBySide : Parts::kBlocks;

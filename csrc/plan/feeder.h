@@ -15,11 +15,8 @@ class Feeder {
   Feeder(const Problem& problem, const Plan& plan, const Stream& stream, char* scratch)
       : problem_(problem), plan_(plan), stream_(stream), scratch_(scratch) {}
 
-  Term feed_first(const Launch& launch, const Corner& at, int product, const SplitFlags& b_flags);
+  Term feed_first(const Launch& launch, const Corner& at, int product);
   Term feed_tail(size_t index, const Launch& launch, const Corner& at, int product);
-
-  // The next slice is packed even if the buffers hold it.
-  void forget() { std::ranges::fill(held_, Contents{}); }
 
  private:
   using Contents = std::tuple<const void*, const void*, int64_t, int64_t, int64_t>;
@@ -28,8 +25,7 @@ class Feeder {
   struct Route {
     const OperandKey& key;
     const Feed& feed;
-    Buffer buffer, scale_buffer;
-    SplitFlags flags;
+    Buffer buffer, scale_buffer, flag_buffer;
   };
 
   Term feed(const Term&, int64_t k, const Route& a, const Route& b, Contents* held, const Launch&,

@@ -177,9 +177,13 @@ Scratch lay_out_scratch(const Plan& plan) {
       scratch.tile_rows = append_table(tile_rows_of(plan) * sizeof(GroupRows));
   }
   if (plan.b.packed && plan.b.planes > 1) {
-    scratch.any_flag = append(scratch.bytes, 1, 1, 1, 1, 1, 1);
-    scratch.a_flags = append_operand(key.a, 1, 1, slice.m, 1);
-    scratch.b_flags = append_operand(key.b, 1, 1, slice.n * plan.parts, 1);
+    const auto append_flags = [&](const Feed& feed, const Buffer& packed) {
+      const int64_t values = feed.planes > 1 ? packed.plane_stride : 0;
+      const int64_t count = round_up(ceil_div(values, SplitFlags::kValuesEach), 128);
+      return append(scratch.bytes, 1, 1, count, 1, 1, 1);
+    };
+    scratch.a_flags = append_flags(plan.a, scratch.a);
+    scratch.b_flags = append_flags(plan.b, scratch.b);
   }
   return scratch;
 }

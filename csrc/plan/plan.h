@@ -75,7 +75,7 @@ struct Scratch {
   Buffer a_scales, b_scales;  // Of operands that are quantised: a line for each block of K.
   Buffer row_partials, column_partials;  // Of a program: a plane for each reduction.
   Buffer safe_ends, tile_rows;           // See Groups.
-  Buffer any_flag, a_flags, b_flags;     // Side by side and last, so that one call clears them.
+  Buffer a_flags, b_flags;               // Side by side, so that they can be read as one.
   int64_t bytes = 0;
 };
 

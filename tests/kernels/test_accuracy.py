@@ -102,6 +102,29 @@ def test_split_is_right_whether_or_not_large_values_overflow_its_sums(device, ex
         assert torch.equal(gemm(a, b.T, activation=activation, tile=plan), expected), plan
 
 
+@pytest.mark.parametrize("row, k", [(0, 0), (37, 50), (69, 99)])
+def test_one_huge_value_is_found_and_changes_no_other_row(device, row, k):
+    a, b = torch.randn(2, 70, 100, device=device)
+    huge = a.clone()
+    huge[row, k] = 1e36
+    others = torch.arange(70, device=device) != row
+    for plan in plans(device, "split"):
+        usual, result = (gemm(it, b.T, activation="relu", tile=plan) for it in (a, huge))
+        assert torch.equal(result[others], usual[others]), plan
+        torch.testing.assert_close(result[row], (1e36 * b[:, k]).relu(), msg=plan)
+
+
+@pytest.mark.gpu
+def test_every_slice_knows_of_a_huge_value_that_was_packed_once():
+    a = torch.randint(1, 4, (200_000, 32), device="cuda").float()
+    b = torch.zeros(32, 1024, device="cuda")
+    b[31, 1000] = 2.0**120
+    for plan in plans("cuda", "split"):
+        result = torch.zeros(200_000, 1024, device="cuda")
+        torch_tilegemm.gemm_(result, a, b, tile=plan)  # Its sums take more than all the scratch.
+        assert torch.equal(result[:, 1000], 2.0**120 * a[:, 31]), plan
+
+
 def test_split_takes_a_bfloat16_operand_beside_a_float32_one(device):
     narrow = torch.randint(-9, 10, (40, 64), device=device).bfloat16()
     wide = torch.randint(-3000, 3000, (64, 48), device=device).float()

@@ -17,7 +17,11 @@ def plans_to_time(campaign):
         workload = workload_of(shape, CPU, precision=campaign.precision)
         arguments = workload.gemm_arguments(workload.blank_inputs())
         if plans := time_plans.every_plan(arguments, campaign.families, CPU):
-            yield shape, campaign.precision, [it.plan for it in time_plans.sample(plans, 70)]
+            yield (
+                shape,
+                campaign.precision,
+                [it.plan for it in time_plans.sample(plans, 70, campaign.slack)],
+            )
 
 
 @pytest.mark.release

@@ -45,7 +45,6 @@ extern "C" __attribute__((visibility("default"))) int resident_blocks(int card, 
 void launch_packs(std::span<const PackJob>, const Stream&) { refuse(); }
 void launch_quantize(Quantize, const Stream&) { refuse(); }
 void launch_decode(const Decode&, const Stream&) { refuse(); }
-void launch_clear(void*, int64_t, const Stream&) { refuse(); }
 void launch_group_index(const Launch&, int, const Device&, const Stream&) { refuse(); }
 void launch_reduce(const Reduce&, const Stream&) { refuse(); }
 void launch_mirror(const Mirror&, const Stream&) { refuse(); }

@@ -35,6 +35,7 @@ class Campaign(NamedTuple):
     laps: int = 1  # More for a warm card and less noise.
     stride: int = 1  # Among its shapes.
     turn_microseconds: int = SHORT_TURN_MICROSECONDS
+    slack: float = 3  # How many times the best prediction a plan may have, and still be timed.
 
 
 def _listed(name: str) -> str:
@@ -45,7 +46,7 @@ def _listed(name: str) -> str:
 CAMPAIGNS = {
     "all": Campaign(["all", "random", _listed("shapes.csv")]),
     "warm": Campaign(["large", "medium", "skinny", "fused", "float8"], laps=3),
-    "sustained": Campaign([_listed("sustained.csv")], turn_microseconds=250_000),
+    "sustained": Campaign([_listed("sustained.csv")], turn_microseconds=250_000, slack=1.2),
     "compound": Campaign([_listed("compound.csv")]),
     "quantized": Campaign([_listed("quantized.csv")], precision="float8"),
     "portable": Campaign(
@@ -68,9 +69,10 @@ def every_plan(
     return sorted(plans, key=lambda plan: plan.predicted_microseconds)
 
 
-def sample(plans: Sequence[Plan], count: int) -> list[Plan]:
+def sample(plans: Sequence[Plan], count: int, slack: float) -> list[Plan]:
     """Mostly the predicted best, but every tile: the fit must learn where the model is wrong."""
-    plausible = [p for p in plans if p.predicted_microseconds < 3 * plans[0].predicted_microseconds]
+    longest = slack * plans[0].predicted_microseconds
+    plausible = [plan for plan in plans if plan.predicted_microseconds < longest]
     seen: collections.Counter[tuple[str | None, bool]] = collections.Counter()
     generator, urgency = random.Random(0), {}
     for rank, plan in enumerate(plausible):
@@ -119,7 +121,7 @@ def time_shape(shape: Shape, most: int, campaign: Campaign) -> dict[str, float]:
             return {}
         estimate = plans[0].predicted_microseconds
         turn = max(estimate, campaign.turn_microseconds)
-        plans = sample(plans, min(most, max(12, round(15_000 / turn))))
+        plans = sample(plans, min(most, max(12, round(15_000 / turn))), campaign.slack)
         contenders = [(plan.plan, workload.ours(plan.plan)) for plan in plans]
         random.shuffle(contenders)
         shortest_call = SHORT_TURN_MICROSECONDS / FEW_CALLS

@@ -43,6 +43,11 @@ def _stock_relu_gradient(gradient: Tensor, activated: Tensor) -> Results:
     return masked, masked.sum(-2)
 
 
+def _exponentials(logits: Tensor) -> Results:
+    values = (logits / 256).exp()  # Random operands give large logits.
+    return values, values.sum(-1)
+
+
 class _Program(NamedTuple):
     ours: Callable[..., Results]
     stock: Callable[..., Results]
@@ -55,6 +60,7 @@ _PROGRAMS = {
     "swiglu_gradient": _Program(_swiglu_gradient, _stock_swiglu_gradient, ("gate", "up")),
     "residual_squares": _Program(_residual_squares, _residual_squares, ("residual",)),
     "relu_gradient": _Program(_relu_gradient, _stock_relu_gradient, ("activated",)),
+    "exponentials": _Program(_exponentials, _exponentials, ()),
 }
 
 

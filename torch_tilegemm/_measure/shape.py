@@ -24,7 +24,7 @@ ACTIVATIONS = {
 }
 SCALED = ("tensor_scales", "row_scales")
 BLOCK_SCALED = {"block_scales": BLOCK, "column_block_scales": 1}  # Columns that share one.
-PROGRAMS = ("swiglu", "swiglu_gradient", "residual_squares", "relu_gradient")
+PROGRAMS = ("swiglu", "swiglu_gradient", "residual_squares", "relu_gradient", "exponentials")
 EPILOGUES = (
     "none",
     "alpha_beta",

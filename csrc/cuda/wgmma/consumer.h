@@ -136,7 +136,7 @@ class WgmmaConsumer {
     if constexpr (Layout::kSplits) {
       SplitInstructions<Layout, kAMajor, kBMajor> instructions(warp_row(), launch_);
       promoting_loop(instructions, NoScales{}, steps, sums);
-      instructions.flag_large_rows(task);
+      instructions.flag_large_values();
     } else if constexpr (Layout::kMath == Math::kTf32 && kAMajor == Major::kMN) {
       turning_loop(steps, sums);
     } else if constexpr (Layout::kDecodesA) {

@@ -115,7 +115,7 @@ class SplitInstructions {
 
  public:
   TILEGEMM_DEVICE SplitInstructions(int warp_row, const Launch& launch)
-      : flags_(launch.a_flags), b_(0), lane_(sm90::fresh_lane_index()), warp_row_(warp_row) {}
+      : flags_(launch.split_flags), b_(0), lane_(sm90::fresh_lane_index()), warp_row_(warp_row) {}
 
   TILEGEMM_DEVICE void split_a(uint32_t stage) {
     Array<float, 8 * kSquares> values;
@@ -148,13 +148,8 @@ class SplitInstructions {
     }
   }
 
-  TILEGEMM_DEVICE void flag_large_rows(const Task& task) const {
-    TILEGEMM_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      const int row = warp_row_ + row_in_square(lane_, 2 * half);
-      if ((too_large_ & 0x33333333u << 2 * half) && row < task.rows)
-        flags_.raise(task, task.row + row, 0);
-    }
+  TILEGEMM_DEVICE void flag_large_values() const {
+    if (too_large_) *flags_.bytes = 1;
   }
 
  private:
@@ -164,7 +159,7 @@ class SplitInstructions {
   SharedOperand<Layout, typename Layout::B, kBMajor> b_;
   const int lane_, warp_row_;
   Parts parts_;
-  uint32_t too_large_ = 0;  // A bit for each value. Pairs of them take turns with the two rows.
+  bool too_large_ = false;
 };
 
 }  // namespace tilegemm::detail

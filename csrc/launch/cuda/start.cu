@@ -7,15 +7,16 @@
 namespace tilegemm::detail {
 namespace {
 
-bool starts_early(const Grid& grid, const Stream& stream) {
-  return !grid.placed && attribute(cudaDevAttrComputeCapabilityMajor, stream.device) >= 9;
-}
+struct Start {
+  unsigned blocks, threads, shared_bytes, cluster;
+  bool is_early;
+};
 
 int most_shared_bytes(int device) {
   return attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device);
 }
 
-void start_built(const KernelHandle& kernel, const Grid& grid, const Stream& stream,
+void start_built(const KernelHandle& kernel, const Start& it, const Stream& stream,
                  void** arguments) {
   const uint64_t device_bit = stream.device < 64 ? uint64_t{1} << stream.device : 0;
   if (!(kernel.prepared.load(std::memory_order_acquire) & device_bit)) {
@@ -27,20 +28,18 @@ void start_built(const KernelHandle& kernel, const Grid& grid, const Stream& str
 
   cudaLaunchAttribute attributes[2] = {};
   unsigned count = 0;
-  int shared_bytes = kernel.shared_bytes;
-  if (starts_early(grid, stream)) {
-    shared_bytes = std::max(shared_bytes, grid.spreading_bytes);
+  if (it.is_early) {
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
   }
-  if (grid.cluster > 1) {
+  if (it.cluster > 1) {
     attributes[count].id = cudaLaunchAttributeClusterDimension;
-    attributes[count++].val.clusterDim = {unsigned(grid.cluster), 1, 1};
+    attributes[count++].val.clusterDim = {it.cluster, 1, 1};
   }
   const cudaLaunchConfig_t config = {
-      .gridDim = dim3(grid.blocks),
-      .blockDim = dim3(kernel.threads),
-      .dynamicSmemBytes = size_t(shared_bytes),
+      .gridDim = dim3(it.blocks),
+      .blockDim = dim3(it.threads),
+      .dynamicSmemBytes = it.shared_bytes,
       .stream = static_cast<cudaStream_t>(stream.handle),
       .attrs = attributes,
       .numAttrs = count,
@@ -49,22 +48,20 @@ void start_built(const KernelHandle& kernel, const Grid& grid, const Stream& str
 }
 
 // Through the driver: CUDA's runtime takes a kernel that it did not register only from 12.8 on.
-void start_loaded(const KernelHandle& kernel, const Grid& grid, const Stream& stream,
+void start_loaded(const KernelHandle& kernel, const Start& it, const Stream& stream,
                   void** arguments) {
   static const auto launch = TILEGEMM_DRIVER(cuLaunchKernelEx);
   CUlaunchAttribute attributes[2] = {};
-  CUlaunchConfig config = {unsigned(grid.blocks), 1, 1, unsigned(kernel.threads), 1, 1};
-  config.sharedMemBytes = kernel.shared_bytes;
+  CUlaunchConfig config = {it.blocks, 1, 1, it.threads, 1, 1, it.shared_bytes};
   config.hStream = static_cast<CUstream>(stream.handle);
   config.attrs = attributes;
-  if (starts_early(grid, stream)) {
-    config.sharedMemBytes = std::max(kernel.shared_bytes, grid.spreading_bytes);
+  if (it.is_early) {
     attributes[config.numAttrs].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
     attributes[config.numAttrs++].value.programmaticStreamSerializationAllowed = 1;
   }
-  if (grid.cluster > 1) {
+  if (it.cluster > 1) {
     attributes[config.numAttrs].id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
-    attributes[config.numAttrs++].value.clusterDim = {unsigned(grid.cluster), 1, 1};
+    attributes[config.numAttrs++].value.clusterDim = {it.cluster, 1, 1};
   }
   const auto function = static_cast<CUfunction>(const_cast<void*>(kernel.entry));
   call_driver(stream.device, "launching a program",
@@ -85,7 +82,12 @@ class RelaxedCapture {
 
 void start(const KernelHandle& kernel, const Grid& grid, const Stream& stream, const void* params) {
   void* arguments[] = {const_cast<void*>(params)};
-  (kernel.is_loaded ? start_loaded : start_built)(kernel, grid, stream, arguments);
+  const bool is_early =
+      !grid.placed && attribute(cudaDevAttrComputeCapabilityMajor, stream.device) >= 9;
+  const int shared_bytes = std::max(kernel.shared_bytes, is_early ? grid.spreading_bytes : 0);
+  const Start it{unsigned(grid.blocks), unsigned(kernel.threads), unsigned(shared_bytes),
+                 unsigned(grid.cluster), is_early};
+  (kernel.is_loaded ? start_loaded : start_built)(kernel, it, stream, arguments);
 }
 
 const void* load_entry(const std::string& image, int device) {

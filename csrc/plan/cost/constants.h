@@ -7,7 +7,7 @@ namespace tilegemm::detail {
 
 // Any pass. Times are in clocks.
 constexpr double kPassLaunch = 4640;
-constexpr double kSplitLaunches = 13400;  // Its flags are cleared first, and looked at afterwards.
+constexpr double kSplitLaunches = 13400;  // Its pack, and the look at its flags.
 constexpr double kPackShare = 1.01;       // These five are of memory's peak. The L2 cache helps.
 constexpr double kReadShare = 0.969;
 constexpr double kWriteShare = 1;

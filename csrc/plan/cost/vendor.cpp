@@ -58,7 +58,7 @@ double host_time_saved(const Plan& plan) {
   if (s.has_codes()) return 15;  // Its kernels are launched from Python.
   const bool splits = plan.choice.tile->math == Math::kSplit;
   const int passes = (plan.a.packed || plan.b.packed) + plan.has_mirror_pass() + s.grouped() +
-                     plan.reduces + 2 * splits;
+                     plan.reduces + splits;
   return 6 - 4.0 * (plan.slices * (1 + passes) - 1);
 }
 
