@@ -113,14 +113,25 @@ void BatchedProblem::choose_batch_levels() {
   axes_ = looped;
 }
 
+// A later problem may be worse aligned than the first.
+void BatchedProblem::check_forced_plan(const Backend& backend, int index) {
+  if (!axes_.empty() && !problem_.forced.empty())
+    for_each_problem([&] { backend.explain(problem_, index); });
+}
+
 void BatchedProblem::run(const Backend& backend, at::Device device, int index) {
-  if (axes_.empty()) {
+  check_forced_plan(backend, index);
+  for_each_problem([&] {
     LaunchScope scope(device, index);
-    return backend.run(problem_, scope.stream(), scope);
-  }
+    backend.run(problem_, scope.stream(), scope);
+  });
+}
+
+void BatchedProblem::for_each_problem(c10::function_ref<void()> visit) {
+  if (axes_.empty()) return visit();
   const BatchAxis axis = axes_.pop_back_val();
   for (int64_t i = 0; i < axis.size; ++i) {
-    run(backend, device, index);
+    for_each_problem(visit);
     step(axis, 1);
   }
   step(axis, -axis.size);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <c10/util/FunctionRef.h>
 
 #include <array>
 
@@ -30,6 +31,9 @@ class BatchedProblem {
 
   // With more than two batch levels, the first of several problems that differ only in addresses.
   const Problem& problem() const { return problem_; }
+
+  // Throws unless it can run all of them.
+  void check_forced_plan(const Backend& backend, int index);
 
   // Launches on the current stream of `device`, which the back end knows as `index`.
   void run(const Backend& backend, at::Device device, int index);
@@ -63,9 +67,10 @@ class BatchedProblem {
   void merge_axes();
   void fold_axes_into_rows();
   void choose_batch_levels();
+  void for_each_problem(c10::function_ref<void()> visit);
   void step(const BatchAxis& axis, int64_t count);
 
-  c10::SmallVector<BatchAxis, 4> axes_;  // In the end, only those that `run` loops over.
+  c10::SmallVector<BatchAxis, 4> axes_;  // In the end, only those that are looped over.
   c10::SmallVector<Member, kMostMembers> members_;
 };
 

@@ -69,8 +69,9 @@ std::vector<Explanation> plans_of(Call& call, const Outline& outline, at::Device
   fill_formula_slots(call);
   allocate_outputs(call, outline, call.program ? call.program->results.size() : 1, at::kMeta);
   const Tensors written = in_written_types(call, outline);
-  const LoweredCall lowered(call, outline, written, device);
+  LoweredCall lowered(call, outline, written, device);
   return reporting_refusals([&] {
+    lowered.check_forced_plan(*backend, index);
     return all_candidates ? backend->candidates(lowered.problem(), index)
                           : std::vector{backend->explain(lowered.problem(), index)};
   });

@@ -6,7 +6,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from torch_tilegemm import explain
+from torch_tilegemm import QuantizedWeight, explain, gemm
 from torch_tilegemm._blocks import gating
 from torch_tilegemm._ops import call
 from torch_tilegemm._ops.plans import candidates
@@ -236,3 +236,15 @@ def test_a_long_pair_keeps_to_the_wide_tile(width, inner):
     x, weight = operands(8192, inner, width)
     plans = candidates(x, (weight, weight), epilogue=lambda g, u: (g.sigmoid() * u, g, u))
     assert plans[0].tile == "wgmma_128x256"
+
+
+def test_a_forced_tile_that_can_t_run_a_later_matrix_is_refused_before_any_launch():
+    codes = torch.empty(9000, dtype=torch.uint8)
+    codes = codes.as_strided((2, 2, 2, 16, 64), (4098, 2048, 1024, 64, 1))
+    weight = QuantizedWeight(codes, torch.empty(2, 2, 2, 16, 2), "nf4")
+    # No two of these batch dimensions merge, so the second half of the codes is a call of its own.
+    a = torch.empty(2, 3, 3, 8, 128, dtype=torch.bfloat16)[:, :2, :2]
+    assert explain(a, weight.mT).tile
+    for call_on in (explain, gemm):
+        with pytest.raises(RuntimeError, match="decode where it lies"):
+            call_on(a, weight.mT, tile="decoding_8x16")
