@@ -76,7 +76,7 @@ class Timed:
             return 20
         is_random = self.shape.suite.startswith(("fit", "random")) and not self.precision
         is_long = self.microseconds.min() > 300
-        return (1 if is_random else 2.5) * (2 if is_long else 1)
+        return (1 if is_random else 4) * (2 if is_long else 1)
 
 
 def read(files: Sequence[Path]) -> list[Timed]:

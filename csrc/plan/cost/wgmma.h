@@ -139,8 +139,7 @@ class WgmmaModel : PlanModel {
     } else if (s_.d_column_major) {
       value += kValueUnalignedTransposed * std::min(1.0, n_ / tile_.block_n);
     } else {
-      value += kValueUnaligned + (result_bytes_ == 4) * kValueUnalignedWide +
-               kUnalignedRun * 2 * result_bytes_ / run_bytes();
+      value += kValueUnaligned + (result_bytes_ == 4) * kValueUnalignedWide;
     }
     if (!plan_.reduces) {
       value = value * outputs_ + (s_.has_bias + s_.has_scales) * kValueBias + value_of_c() +
@@ -242,8 +241,7 @@ class WgmmaModel : PlanModel {
         activates() * kValuePingpongActivation * tile_.block_m * tile_.block_n / 128;
     const double hiding = !s_.program.is_present               ? 1
                           : plan_.products() == 2 || !c_bytes_ ? kPingpongProgramFactor
-                          : cluster <= 2                       ? kHiddenReadsFactor
-                                                               : 1;
+                                                               : kHiddenReadsFactor;
     const double pace =
         tile_.pingpong
             ? hiding * longest(loop + kPingpongCrowding * (epilogue - wgmma_activation(1)),
