@@ -386,7 +386,7 @@ Plan choose_plan(const PlanKey& s, std::string_view forced, const Gpu& gpu) {
     return best;
 
   // Each tile is one more kernel to compile, in the middle of a run whose lengths vary. So fewer
-  // rows keep the usual tile where that costs next to nothing, and sums in the same order.
+  // rows keep the usual tile where that costs little, and sums in the same order.
   PlanKey longer = s;
   longer.m = kUsualRows;
   const Tile* usual = find_plans(longer, "", gpu, true).front().choice.tile;
@@ -398,7 +398,7 @@ Plan choose_plan(const PlanKey& s, std::string_view forced, const Gpu& gpu) {
   search.add_tiles({usual});
   if (search.plans.empty() || search.plans[0].choice.splits > 1) return best;
   // One group is how a product is made conditional, like the loss's repair, and it seldom runs.
-  const bool is_as_good = s.groups == 1 || search.plans[0].microseconds <= 1.04 * best.microseconds;
+  const bool is_as_good = s.groups == 1 || search.plans[0].microseconds <= 1.08 * best.microseconds;
   return is_as_good ? search.plans[0] : best;
 }
 

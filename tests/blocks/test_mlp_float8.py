@@ -137,8 +137,12 @@ def test_a_transposition_rounds_only_what_becomes_subnormal(kernel_device, rows)
 
 
 def test_without_such_a_kernel_a_pass_quantises(any_device):
-    a, b = torch.randn(5, 200, device=any_device), torch.randn(200, 130, device=any_device)
-    a, b = Operand(*quantize(a)), Operand(*quantize(b, (128, 128)))
+    # The sums are exact, since the two products may have different plans.
+    a, b = (torch.randint(-3, 4, it, device=any_device).to(E4M3) for it in ((5, 200), (200, 130)))
+    a, b = (
+        Operand(x, 2.0 ** torch.randint(-2, 3, (rows, 2), device=any_device))
+        for x, rows in ((a, 5), (b, 2))
+    )
     (result,) = float8.quantized_results(a, b, torch.relu, [], count=1)
     expected = float8.multiply(a, b, torch.bfloat16, activation="relu")
     assert_equal(result.as_a(), quantize(expected))

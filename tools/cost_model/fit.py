@@ -65,6 +65,11 @@ class Timed:
     plans: list[str]
     microseconds: Vector
 
+    @property
+    def scatter(self) -> float:
+        """At the power limit the clock wanders, so that equal plans differ by this much."""
+        return 0.06 if self.shape.suite == "sustained" else 0
+
     @functools.cached_property
     def stress(self) -> float:
         """The named suites are shapes that people have, and would be lost among the random ones.
@@ -173,7 +178,9 @@ def polish(
     def above_least(logarithms: Vector) -> Vector:
         return np.asarray(logarithms - np.repeat(np.minimum.reduceat(logarithms, firsts), counts))
 
-    excess = np.minimum(above_least(measured), 0.5)  # A stray time must not move the constants.
+    # Neither a stray time nor the scatter of the others must move the constants.
+    scatter = np.repeat([timed.scatter for timed in timings], counts)
+    excess = np.clip(above_least(measured) - scatter, 0, 0.5)
     losses = excess * (1 + 8 * excess)  # Bad choices count most.
 
     def cost(constants: Vector) -> float:

@@ -59,7 +59,8 @@ double host_time_saved(const Plan& plan) {
   const bool splits = plan.choice.tile->math == Math::kSplit;
   const int passes = (plan.a.packed || plan.b.packed) + plan.has_mirror_pass() + s.grouped() +
                      plan.reduces + splits;
-  return 6 - 4.0 * (plan.slices * (1 + passes) - 1);
+  const double first = splits ? 2 : 6;  // cuBLAS starts a float32 product sooner.
+  return first - 4.0 * (plan.slices * (1 + passes) - 1);
 }
 
 }  // namespace

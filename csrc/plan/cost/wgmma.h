@@ -154,14 +154,6 @@ class WgmmaModel : PlanModel {
            (choice_.cluster_k > 1) * cluster_sum;
   }
 
-  // Blocks that are in step all store at once, and then memory sets the pace of a large result.
-  double burst() const {
-    const double bytes = result_bytes_ * outputs_ + c_bytes_;
-    const double evicted = std::max(0.0, 1 - device_.l2_bytes / (matrices_ * m_ * n_ * bytes));
-    const double stored = device_.multiprocessors * tile_.block_m * tile_.block_n * result_bytes_;
-    return tile_.pingpong || result_bytes_ < 4 ? 0 : kBurstFactor * evicted * memory(stored, 1);
-  }
-
   double decoded_step() const {
     if (tile_.decodes_a)
       return (kHeldCodesStep * tile_.block_m / 128 + kHeldCodesRow * tile_.block_n) *
@@ -247,7 +239,7 @@ class WgmmaModel : PlanModel {
             ? hiding * longest(loop + kPingpongCrowding * (epilogue - wgmma_activation(1)),
                                (loop + epilogue) / 2, activations)
         : sharing >= 2 ? longest(loop, loop / 2 + epilogue)
-                       : loop + epilogue + burst();
+                       : loop + epilogue;
     // Of an even count, the last tile waits for no epilogue of its own consumer's.
     const double saved =
         tile_.pingpong && divides(2, rounds) ? (1 - kTrailingCrowding) * (pace - loop) : 0;
