@@ -168,10 +168,10 @@ Scratch lay_out_scratch(const Plan& plan) {
         append(scratch.bytes, size, ceil_div(slice.m, tile.reduced_rows) + key.groups, slice.n,
                slice.inner, slice.outer, program.column_reductions);
   }
+  const auto append_table = [&](int64_t bytes) {
+    return append(scratch.bytes, 1, 1, bytes, 1, 1, 1);
+  };
   if (key.grouped()) {
-    const auto append_table = [&](int64_t bytes) {
-      return append(scratch.bytes, 1, 1, bytes, 1, 1, 1);
-    };
     scratch.safe_ends = append_table(key.groups * sizeof(int64_t));
     if (key.group_axis == Groups::Axis::kRows)
       scratch.tile_rows = append_table(tile_rows_of(plan) * sizeof(GroupRows));
@@ -179,8 +179,7 @@ Scratch lay_out_scratch(const Plan& plan) {
   if (plan.b.packed && plan.b.planes > 1) {
     const auto append_flags = [&](const Feed& feed, const Buffer& packed) {
       const int64_t values = feed.planes > 1 ? packed.plane_stride : 0;
-      const int64_t count = round_up(ceil_div(values, SplitFlags::kValuesEach), 128);
-      return append(scratch.bytes, 1, 1, count, 1, 1, 1);
+      return append_table(round_up(ceil_div(values, SplitFlags::kValuesEach), 128));
     };
     scratch.a_flags = append_flags(plan.a, scratch.a);
     scratch.b_flags = append_flags(plan.b, scratch.b);
