@@ -16,16 +16,33 @@ int most_shared_bytes(int device) {
   return attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device);
 }
 
+CUfunction function_of(const KernelHandle& loaded) {
+  return static_cast<CUfunction>(const_cast<void*>(loaded.entry));
+}
+
+void prepare(const KernelHandle& kernel, int device) {
+  const uint64_t device_bit = device < 64 ? uint64_t{1} << device : 0;
+  if (kernel.prepared.load(std::memory_order_acquire) & device_bit) return;
+  int resident = 0;
+  if (kernel.is_loaded) {
+    call_driver(device, "counting resident blocks", [&] {
+      return TILEGEMM_DRIVER(cuOccupancyMaxActiveBlocksPerMultiprocessor)(
+          &resident, function_of(kernel), kernel.threads, kernel.shared_bytes);
+    });
+  } else {
+    check(cudaFuncSetAttribute(kernel.entry, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               most_shared_bytes(device)),
+          "reserving shared memory");
+    check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident, kernel.entry, kernel.threads,
+                                                        kernel.shared_bytes),
+          "counting resident blocks");
+  }
+  kernel.largest_crowding_grid = (resident - 1) * attribute(cudaDevAttrMultiProcessorCount, device);
+  kernel.prepared.fetch_or(device_bit, std::memory_order_release);
+}
+
 void start_built(const KernelHandle& kernel, const Start& it, const Stream& stream,
                  void** arguments) {
-  const uint64_t device_bit = stream.device < 64 ? uint64_t{1} << stream.device : 0;
-  if (!(kernel.prepared.load(std::memory_order_acquire) & device_bit)) {
-    check(cudaFuncSetAttribute(kernel.entry, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               most_shared_bytes(stream.device)),
-          "reserving shared memory");
-    kernel.prepared.fetch_or(device_bit, std::memory_order_release);
-  }
-
   cudaLaunchAttribute attributes[2] = {};
   unsigned count = 0;
   if (it.is_early) {
@@ -63,9 +80,8 @@ void start_loaded(const KernelHandle& kernel, const Start& it, const Stream& str
     attributes[config.numAttrs].id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
     attributes[config.numAttrs++].value.clusterDim = {it.cluster, 1, 1};
   }
-  const auto function = static_cast<CUfunction>(const_cast<void*>(kernel.entry));
   call_driver(stream.device, "launching a program",
-              [&] { return launch(&config, function, arguments, nullptr); });
+              [&] { return launch(&config, function_of(kernel), arguments, nullptr); });
 }
 
 // Loading is no work for a stream, so it may go on while one is being captured.
@@ -81,10 +97,13 @@ class RelaxedCapture {
 }  // namespace
 
 void start(const KernelHandle& kernel, const Grid& grid, const Stream& stream, const void* params) {
+  prepare(kernel, stream.device);
   void* arguments[] = {const_cast<void*>(params)};
   const bool is_early =
       !grid.placed && attribute(cudaDevAttrComputeCapabilityMajor, stream.device) >= 9;
-  const int shared_bytes = std::max(kernel.shared_bytes, is_early ? grid.spreading_bytes : 0);
+  // Shared memory comes out of the L1 cache, which tiles that load single elements rely on.
+  const bool spreads = is_early && grid.blocks <= kernel.largest_crowding_grid;
+  const int shared_bytes = std::max(kernel.shared_bytes, spreads ? grid.spreading_bytes : 0);
   const Start it{unsigned(grid.blocks), unsigned(kernel.threads), unsigned(shared_bytes),
                  unsigned(grid.cluster), is_early};
   (kernel.is_loaded ? start_loaded : start_built)(kernel, it, stream, arguments);
