@@ -18,6 +18,6 @@ On the graphs of forward and backward, in the order that `products` runs them:
   calls     each product becomes a call of our ops, if that pays
   reuse     a weight is quantised once, and results overwrite what was recomputed for them
 
-`nodes` reads a graph and `edits` changes it. `backend` and `products` load the compiler, so the
-package does not import them.
+`reductions` finds the graphs in which Inductor should split none. `nodes` reads a graph and `edits`
+changes it. `backend` and `products` load the compiler, so the package does not import them.
 """

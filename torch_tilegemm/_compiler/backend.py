@@ -21,7 +21,7 @@ from torch._inductor.decomposition import select_decomp_table
 from .._ops.operands import AUTOCAST_DTYPES
 from .._routing import policy
 from .._routing.standing import standing_key
-from . import float8
+from . import float8, reductions
 from .logits.rewrite import Finish, fuse_losses
 from .nodes import example, name_of
 from .products import NOTE, Pass, after_partition, before_partition
@@ -103,9 +103,10 @@ def with_inductor(
 ) -> Callable[..., Any]:
     from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 
-    def inner(*args: Any, **kwargs: Any) -> Any:
+    def inner(graph: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
         _settle_donations()
-        return compile_fx_inner(*args, **kwargs)
+        with config.patch({"split_reductions": False} if reductions.are_short(graph) else {}):
+            return compile_fx_inner(graph, *args, **kwargs)
 
     rounds_each_cast = settings.get("emulate_precision_casts", config.emulate_precision_casts)
     if not rounds_each_cast and not _is_batch_invariant():
