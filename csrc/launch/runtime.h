@@ -45,7 +45,7 @@ struct KernelHandle {
   int threads;
   int shared_bytes;
   bool is_loaded = false;  // By load_entry(), for one device. Otherwise it is part of the library.
-  // A bit for each device on which its limit of shared memory has been raised.
+  // A bit for each device on which it has been made ready to start.
   mutable std::atomic<uint64_t> prepared = 0;
   // With more blocks, a multiprocessor's share is all that fits on it anyway.
   mutable std::atomic<int> largest_crowding_grid = 0;

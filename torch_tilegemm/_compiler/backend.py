@@ -23,7 +23,7 @@ from .._routing import policy
 from .._routing.standing import standing_key
 from . import float8, reductions
 from .logits.rewrite import Finish, fuse_losses
-from .nodes import example, name_of
+from .nodes import example, modules_in, name_of, nodes_in
 from .products import NOTE, Pass, after_partition, before_partition
 from .saving import recompute_functions
 
@@ -73,7 +73,7 @@ class Backend:
         self, compiler: Compiler, module: fx.GraphModule, inputs: Sequence[Any]
     ) -> Callable[..., Any]:
         finishes: list[Finish] = []
-        graphs = [it for it in module.modules() if isinstance(it, fx.GraphModule)]
+        graphs = modules_in(module)
         recompute_functions(module)
         for graph in graphs:
             if self.rounds_to_float8:
@@ -168,8 +168,7 @@ def _drop_noops(graph: fx.Graph) -> None:
 
 def _facts(module: fx.GraphModule) -> list[str]:
     """All that "who multiplies" depends on, for Inductor's cache key."""
-    graphs = (it.graph for it in module.modules() if isinstance(it, fx.GraphModule))
-    values = [x for graph in graphs for x in map(example, graph.nodes) if isinstance(x, Tensor)]
+    values = [x for x in map(example, nodes_in(module)) if isinstance(x, Tensor)]
     dtypes = sorted({it.dtype for it in values} & {*AUTOCAST_DTYPES}, key=str)
     devices = sorted({it.device for it in values if it.device.type in ("cuda", "cpu")}, key=str)
     return [standing_key(device, dtypes) for device in devices]

@@ -14,6 +14,15 @@ RESHAPES = (aten.view.default, aten.reshape.default, aten._unsafe_view.default)
 CAST = torch.ops.prims.convert_element_type.default
 
 
+def modules_in(module: fx.GraphModule) -> list[fx.GraphModule]:
+    """Itself, and those of its subgraphs, such as a checkpoint's."""
+    return [it for it in module.modules() if isinstance(it, fx.GraphModule)]
+
+
+def nodes_in(module: fx.GraphModule) -> list[fx.Node]:
+    return [node for it in modules_in(module) for node in it.graph.nodes]
+
+
 def example(node: Any) -> Any:
     """The fake value of a node. Anything else stands for itself."""
     if not isinstance(node, fx.Node):
@@ -29,6 +38,10 @@ def is_plain(value: object) -> bool:
         and value.layout == torch.strided
         and value.device.type in ("cuda", "cpu")
     )
+
+
+def is_reduction(node: fx.Node) -> bool:
+    return torch.Tag.reduction in getattr(node.target, "tags", ())
 
 
 def hint(size: Any) -> int | None:

@@ -4,22 +4,17 @@ Inductor sums even a few hundred rows in two kernels, as for the gradient of a b
 weight. A model with so few rows waits for the host.
 """
 
-import torch
 from torch import Tensor, fx
 from torch.utils._pytree import tree_leaves
 
-from .nodes import example
+from .nodes import example, is_reduction, nodes_in
 
 _FEW_ROWS = 1024
 _UNSPLIT_LINE = 8192  # Up to this length, Inductor does not split along a line either.
 
 
 def are_short(module: fx.GraphModule) -> bool:
-    graphs = (it.graph for it in module.modules() if isinstance(it, fx.GraphModule))
-    nodes = (it for graph in graphs for it in graph.nodes)
-    return all(
-        _is_short(it) for it in nodes if torch.Tag.reduction in getattr(it.target, "tags", ())
-    )
+    return all(_is_short(it) for it in nodes_in(module) if is_reduction(it))
 
 
 def _is_short(node: fx.Node) -> bool:

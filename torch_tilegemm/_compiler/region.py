@@ -15,7 +15,7 @@ from torch import Tensor, fx
 from torch._prims_common import is_contiguous_or_false
 
 from .four_bit import weight_of
-from .nodes import CAST, RESHAPES, are_equal, example, leads_to, name_of
+from .nodes import CAST, RESHAPES, are_equal, example, is_reduction, leads_to, name_of
 from .terms import PRODUCTS, terms_of
 
 aten = torch.ops.aten
@@ -41,8 +41,7 @@ def is_read_by_inductor(user: fx.Node) -> bool:
     """Whether that user is, or leads through views to, a kernel that could take in more work."""
     if is_view(user):
         return any(map(is_read_by_inductor, user.users))
-    is_reduction = torch.Tag.reduction in getattr(user.target, "tags", ())
-    return is_elementwise(user) or is_reduction or name_of(user) in _ALSO_FUSED
+    return is_elementwise(user) or is_reduction(user) or name_of(user) in _ALSO_FUSED
 
 
 def steps_before(graph: fx.Graph) -> dict[fx.Node, int]:
